@@ -1,0 +1,241 @@
+//! A concurrency limit without tower, which is also the handle to a layer's.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::counts::{Claim, Counts, KeyLimit};
+use super::{Acquired, Permit, Pool, QueueBounds};
+use crate::clock::{Clock, nanos};
+use crate::decision::Priority;
+use crate::error::{ConfigError, check_name, or_panic, require};
+use crate::key_value::{KeyValue, fingerprint};
+use crate::rejection::Rejection;
+use crate::sync::Mutex;
+
+const UNLIMITED: u32 = u32::MAX;
+/// Nodes are numbered in 32 bits, and each waiter may need three.
+const MAX_QUEUE: usize = 1_000_000_000;
+
+/// Hands out permits for work in flight: in all, for each key, or both. Clones share them.
+///
+/// ```
+/// # use tower_weir::*;
+/// # fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let limiter = ConcurrencyLimiter::builder(64).per_key(1).build()?;
+/// let permit = limiter.try_acquire("tenant-a")?;
+/// assert!(limiter.try_acquire("tenant-a").is_err());
+/// drop(permit);
+/// assert!(limiter.try_acquire("tenant-a").is_ok());
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct ConcurrencyLimiter {
+    pub(crate) pool: Arc<Pool>,
+    /// The fingerprints of the named plans, sorted. Their limits follow the default one.
+    plans: Arc<[u64]>,
+    /// Whether the total and the per-key limit are in shadow mode.
+    shadowed: [bool; 2],
+}
+
+/// Sets up a [`ConcurrencyLimiter`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConcurrencyLimiterBuilder {
+    pub(crate) name: String,
+    limit: Option<u32>,
+    pub(crate) key_limit: Option<u32>,
+    pub(crate) plans: Vec<(u64, u32)>,
+    pub(crate) shadowed: [bool; 2],
+    pub(crate) bounds: QueueBounds,
+    pub(crate) clock: Clock,
+}
+
+impl ConcurrencyLimiterBuilder {
+    /// Also limits each key.
+    pub fn per_key(self, limit: u32) -> Self {
+        Self { key_limit: Some(limit), ..self }
+    }
+
+    /// Lets this many wait this long for a permit.
+    ///
+    /// They are served by priority, then keys in turn, then first in, first out. A full queue
+    /// drops the newest waiter of the lowest priority, from the key that has most waiting.
+    pub fn queue(self, length: usize, max_wait: Duration) -> Self {
+        Self { bounds: QueueBounds { length, max_wait: nanos(max_wait), ..self.bounds }, ..self }
+    }
+
+    /// Once the queue has not emptied for `standing_for`, serves the newest waiters first and
+    /// drops those that have waited `max_wait`. Their callers have most likely given up.
+    pub fn shed_backlog(self, standing_for: Duration, max_wait: Duration) -> Self {
+        let backlog = Some((nanos(standing_for), nanos(max_wait)));
+        Self { bounds: QueueBounds { backlog, ..self.bounds }, ..self }
+    }
+
+    /// Takes the time from `clock`.
+    pub fn clock(self, clock: impl Into<Clock>) -> Self {
+        Self { clock: clock.into(), ..self }
+    }
+
+    /// Makes the limiter, or names the setting that cannot work.
+    pub fn build(self) -> Result<ConcurrencyLimiter, ConfigError> {
+        self.check().map_err(|error| error.in_limit(&self.name))?;
+        let Self { name, limit, key_limit, plans, shadowed, bounds, clock } = self;
+        let key_limits: Vec<u32> =
+            key_limit.into_iter().chain(plans.iter().map(|plan| plan.1)).collect();
+        let counts = |in_shadow: bool| {
+            let limit = limit.filter(|_| shadowed[0] == in_shadow).unwrap_or(UNLIMITED);
+            Counts::new(limit, if shadowed[1] == in_shadow { &key_limits } else { &[] })
+        };
+        let pool = Pool {
+            counts: counts(false)?,
+            shadow: shadowed.contains(&true).then(|| counts(true)).transpose()?,
+            queue: Mutex::default(),
+            bounds,
+            clock,
+            names: [name.as_str().into(), format!("{name}-per-key").into()],
+            mean_hold: 0.into(),
+        };
+        let plans = plans.iter().map(|plan| plan.0).collect();
+        Ok(ConcurrencyLimiter { pool: pool.into(), plans, shadowed })
+    }
+
+    fn check(&self) -> Result<(), ConfigError> {
+        let QueueBounds { length, max_wait, backlog } = self.bounds;
+        check_name(&self.name)?;
+        require(
+            self.limit.is_some() || self.key_limit.is_some(),
+            "nothing is limited; give a total or add per_key",
+        )?;
+        require(
+            !self.shadowed[1] || self.key_limit.is_some(),
+            "shadow_per_key needs a limit for each key; add per_key",
+        )?;
+        require(
+            (length == 0) == (max_wait == 0) && length <= MAX_QUEUE,
+            "a queue needs a length from 1 to 1,000,000,000 and a wait above zero",
+        )?;
+        require(backlog.is_none() || length > 0, "shed_backlog needs a queue; add one with queue")
+    }
+}
+
+impl ConcurrencyLimiter {
+    /// At most `limit` in flight. Give `&()` as the key.
+    pub fn new(limit: u32) -> Self {
+        or_panic(Self::builder(limit).build())
+    }
+
+    /// At most `limit` in flight for each key.
+    pub fn keyed(limit: u32) -> Self {
+        or_panic(Self::builder(None).per_key(limit).build())
+    }
+
+    /// Starts from a limit on the total, or from `None`.
+    pub fn builder(limit: impl Into<Option<u32>>) -> ConcurrencyLimiterBuilder {
+        ConcurrencyLimiterBuilder {
+            name: "concurrency".into(),
+            limit: limit.into(),
+            key_limit: None,
+            plans: Vec::new(),
+            shadowed: [false; 2],
+            bounds: QueueBounds::default(),
+            clock: Clock::default(),
+        }
+    }
+
+    /// A permit, if one is free now.
+    #[inline]
+    pub fn try_acquire(&self, key: &(impl KeyValue + ?Sized)) -> Result<Permit, Rejection> {
+        let claim = Claim { key: Some(fingerprint(key)), ..Claim::default() };
+        match self.pool.acquire(&claim, &QueueBounds::default()) {
+            Acquired::Now(permit) => Ok(permit),
+            Acquired::Refused(rejection) => Err(rejection),
+            Acquired::Later(_) => unreachable!("a queue of no length answers at once"),
+        }
+    }
+
+    /// A permit, after waiting in the queue if there is one. Dropping the future leaves it.
+    pub async fn acquire(&self, key: &(impl KeyValue + ?Sized)) -> Result<Permit, Rejection> {
+        self.acquire_with(key, 1, Priority::Normal).await
+    }
+
+    /// As [`acquire`](Self::acquire), for work that counts as `weight` requests.
+    pub async fn acquire_with(
+        &self,
+        key: &(impl KeyValue + ?Sized),
+        weight: u32,
+        priority: Priority,
+    ) -> Result<Permit, Rejection> {
+        let claim = Claim { key: Some(fingerprint(key)), weight, priority, ..Claim::default() };
+        self.pool.acquire(&claim, &self.pool.bounds).finish().await
+    }
+
+    fn counts(&self, per_key: bool) -> &Counts {
+        let shadow = self.pool.shadow.as_ref().filter(|_| self.shadowed[usize::from(per_key)]);
+        shadow.unwrap_or(&self.pool.counts)
+    }
+
+    /// The limit on the total; `u32::MAX` if there is none.
+    pub fn limit(&self) -> u32 {
+        self.counts(false).limit.load(Relaxed)
+    }
+
+    /// Changes the limit on the total. What is in flight above a lower one is left to finish.
+    pub fn set_limit(&self, limit: u32) {
+        self.counts(false).limit.store(limit, Relaxed);
+        self.pool.at_desk(|desk| desk.limits_changed(false));
+    }
+
+    /// Changes the limit for each key, or with plans the `otherwise` limit.
+    pub fn set_key_limit(&self, limit: u32) -> Result<(), ConfigError> {
+        self.set_key_limit_at(Some(0), limit)
+    }
+
+    /// Changes a named plan's limit for each key.
+    pub fn set_plan_limit(
+        &self,
+        plan: &(impl KeyValue + ?Sized),
+        limit: u32,
+    ) -> Result<(), ConfigError> {
+        self.set_key_limit_at(self.plan_index(fingerprint(plan)), limit)
+    }
+
+    fn set_key_limit_at(&self, index: Option<u32>, limit: u32) -> Result<(), ConfigError> {
+        let unknown = || ConfigError::new("there is no such limit or plan; add it with per_key");
+        let slot = index.and_then(|index| self.counts(true).key_limits.get(index as usize));
+        slot.ok_or_else(unknown)?.store(limit, Relaxed);
+        self.pool.at_desk(|desk| desk.limits_changed(true));
+        Ok(())
+    }
+
+    fn plan_index(&self, name: u64) -> Option<u32> {
+        Some(self.plans.binary_search(&name).ok()? as u32 + 1)
+    }
+
+    pub(crate) fn plan(&self, name: u64) -> KeyLimit {
+        KeyLimit::Plan(self.plan_index(name).unwrap_or(0))
+    }
+
+    pub(crate) fn has_shadows(&self) -> bool {
+        self.pool.shadow.is_some()
+    }
+
+    pub(crate) fn has_shadow_keys(&self) -> bool {
+        self.shadowed[1]
+    }
+
+    /// The weight of all permits that are out.
+    pub fn in_flight(&self) -> u32 {
+        self.pool.counts.in_flight()
+    }
+
+    /// How many wait in the queue.
+    pub fn waiting(&self) -> usize {
+        self.pool.queue.lock().len()
+    }
+
+    /// How many keys have something in flight. No others take memory.
+    pub fn keys_held(&self) -> usize {
+        self.counts(true).keys_held()
+    }
+}

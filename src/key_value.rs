@@ -1,0 +1,213 @@
+//! What can be a key, and how it becomes a fingerprint.
+
+use std::borrow::Cow;
+use std::hash::{BuildHasher, Hasher};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::{Arc, LazyLock};
+
+use ahash::{AHasher, RandomState};
+use ipnet::IpNet;
+
+/// Providers commonly give one customer a /56, inside which addresses are free to change.
+pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
+
+/// Callers choose the keys, so the hash has a secret that they cannot know.
+static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+/// A value that can be a key: text, bytes, integers, addresses, and tuples of these.
+///
+/// Equal values are one key whatever their Rust type: `7_u8` and `7_i64`, `&str` and `String`.
+/// An IPv4-mapped address is its IPv4 address, and an IPv6 address stands for its /56; an
+/// [`IpNet`] groups by any other prefix.
+///
+/// ```
+/// # use tower_weir::*;
+/// struct Account { region: String, id: u64 }
+///
+/// impl KeyValue for Account {
+///     fn write(&self, key: &mut KeyWriter) {
+///         (&self.region, self.id).write(key);
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "a key is text, bytes, an integer, an IP address, or a tuple of these; for a \
+            `SocketAddr` use `.ip()`, and for a `Uuid` use `.as_u128()`"
+)]
+pub trait KeyValue {
+    /// Writes the value's parts, in a fixed order.
+    fn write(&self, key: &mut KeyWriter);
+}
+
+/// Takes the parts of a [`KeyValue`]. Each goes in with its kind and length, so that
+/// `("ab", "c")` and `("a", "bc")` differ.
+#[derive(Clone)]
+pub struct KeyWriter(AHasher);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    Bytes = 1,
+    Integer,
+    WideInteger,
+    Negative,
+    Ipv4,
+    Ipv6,
+    Absent,
+    Ambiguous,
+}
+
+impl KeyWriter {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self(SECRET.build_hasher())
+    }
+
+    /// Writes one fixed-size block. What follows a block depends only on its kind and `value`.
+    #[inline]
+    pub(crate) fn part(&mut self, kind: Kind, value: u64) {
+        self.0.write_u128((kind as u128) << 64 | u128::from(value));
+    }
+
+    #[inline]
+    pub(crate) fn address(&mut self, address: IpAddr, ipv6_prefix: u8) {
+        match address.to_canonical() {
+            IpAddr::V4(address) => self.part(Kind::Ipv4, address.to_bits().into()),
+            IpAddr::V6(address) => {
+                let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
+                self.part(Kind::Ipv6, ipv6_prefix.into());
+                self.0.write_u128(address.to_bits() & !host_bits);
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn finish(&self) -> u64 {
+        self.0.finish()
+    }
+}
+
+/// The 64 bits that stand for a key in memory.
+#[inline]
+pub(crate) fn fingerprint(value: &(impl KeyValue + ?Sized)) -> u64 {
+    let mut key = KeyWriter::new();
+    value.write(&mut key);
+    key.finish()
+}
+
+impl KeyValue for [u8] {
+    #[inline]
+    fn write(&self, key: &mut KeyWriter) {
+        key.part(Kind::Bytes, self.len() as u64);
+        key.0.write(self);
+    }
+}
+
+impl<const N: usize> KeyValue for [u8; N] {
+    fn write(&self, key: &mut KeyWriter) {
+        self.as_slice().write(key);
+    }
+}
+
+impl KeyValue for u128 {
+    #[inline]
+    fn write(&self, key: &mut KeyWriter) {
+        match u64::try_from(*self) {
+            Ok(narrow) => key.part(Kind::Integer, narrow),
+            Err(_) => {
+                key.part(Kind::WideInteger, 0);
+                key.0.write_u128(*self);
+            }
+        }
+    }
+}
+
+impl KeyValue for i128 {
+    #[inline]
+    fn write(&self, key: &mut KeyWriter) {
+        if *self < 0 {
+            key.part(Kind::Negative, 0);
+        }
+        self.unsigned_abs().write(key);
+    }
+}
+
+impl KeyValue for IpAddr {
+    #[inline]
+    fn write(&self, key: &mut KeyWriter) {
+        key.address(*self, DEFAULT_IPV6_PREFIX);
+    }
+}
+
+impl KeyValue for IpNet {
+    fn write(&self, key: &mut KeyWriter) {
+        key.address(self.network(), self.prefix_len());
+    }
+}
+
+impl<T: KeyValue> KeyValue for Option<T> {
+    fn write(&self, key: &mut KeyWriter) {
+        match self {
+            Some(value) => value.write(key),
+            None => key.part(Kind::Absent, 0),
+        }
+    }
+}
+
+impl<T: KeyValue + ToOwned + ?Sized> KeyValue for Cow<'_, T> {
+    fn write(&self, key: &mut KeyWriter) {
+        (**self).write(key);
+    }
+}
+
+macro_rules! written_as {
+    ($($($type:ty),+ => |$value:ident| $same:expr;)+) => {$($(
+        impl KeyValue for $type {
+            #[inline]
+            fn write(&self, key: &mut KeyWriter) {
+                let $value = self;
+                $same.write(key);
+            }
+        }
+    )+)+};
+}
+
+written_as! {
+    str, String => |text| text.as_bytes();
+    Vec<u8> => |bytes| bytes.as_slice();
+    bool, u8, u16, u32, u64, usize => |number| *number as u128;
+    i8, i16, i32, i64, isize => |number| *number as i128;
+    Ipv4Addr, Ipv6Addr => |address| IpAddr::from(*address);
+}
+
+macro_rules! pointers {
+    ($($pointer:ty),+) => {$(
+        impl<T: KeyValue + ?Sized> KeyValue for $pointer {
+            #[inline]
+            fn write(&self, key: &mut KeyWriter) {
+                (**self).write(key);
+            }
+        }
+    )+};
+}
+
+pointers!(&T, Box<T>, Arc<T>);
+
+/// The one key of a limit that has no keys.
+impl KeyValue for () {
+    fn write(&self, _: &mut KeyWriter) {}
+}
+
+macro_rules! tuples {
+    ($(($($part:ident $index:tt),+))+) => {$(
+        impl<$($part: KeyValue),+> KeyValue for ($($part,)+) {
+            #[inline]
+            fn write(&self, key: &mut KeyWriter) {
+                $(self.$index.write(key);)+
+            }
+        }
+    )+};
+}
+
+tuples! { (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) }
+
+opaque_debug!(KeyWriter);

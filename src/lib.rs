@@ -1,0 +1,44 @@
+//! Rate and concurrency limits for tower.
+#![forbid(unsafe_code)]
+
+/// `Debug` for types that hold closures.
+macro_rules! opaque_debug {
+    ($($name:ident $(<$($parameter:ident),+>)?),+) => {$(
+        impl$(<$($parameter),+>)? std::fmt::Debug for $name$(<$($parameter),+>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )+};
+}
+
+mod algorithm;
+mod clock;
+mod concurrency;
+mod decision;
+mod error;
+mod key_value;
+mod middleware;
+mod policy;
+mod protocol;
+mod quota;
+mod rate;
+mod rejection;
+mod store;
+mod sync;
+
+pub use clock::{Clock, ManualClock};
+pub use concurrency::{ConcurrencyLimiter, ConcurrencyLimiterBuilder, Permit};
+pub use decision::{Decision, Priority};
+pub use error::ConfigError;
+pub use key_value::{KeyValue, KeyWriter};
+pub use middleware::{
+    Blocking, BlockingLayer, BoxError, Budget, Builder, Cloneable, ConcurrencyLimit,
+    ConcurrencyLimitLayer, Gated, Outbound, RateLimit, RateLimitLayer, ResponseFuture,
+    UpgradePermit,
+};
+pub use policy::{Key, Limit, Plans};
+pub use protocol::{ClientIp, Outcome, QuotaHeaders, ResponseBody};
+pub use quota::{Algorithm, Quota};
+pub use rate::{LimitHandle, Meter, RateLimiter, RateLimiterBuilder, Reservation};
+pub use rejection::{Reason, Rejection};

@@ -1,0 +1,123 @@
+//! Rate limits that a handler asks for itself.
+
+use std::sync::Arc;
+
+use super::builder::{Buildable, Builder};
+use super::gate::Common;
+use super::rate::RateSettings;
+use crate::clock::Clock;
+use crate::error::{ConfigError, or_panic};
+use crate::key_value::{KeyValue, fingerprint};
+use crate::policy::{Given, Limit, RatePolicy};
+use crate::quota::Quota;
+use crate::rate::{Charges, LimitHandle, Reservation};
+use crate::rejection::{Origin, Rejection};
+use crate::store::Patience;
+
+/// Rate limits for a key that only the handler knows, such as a user name in the body.
+///
+/// It takes the same [`Limit`]s as a layer. One without a [`Key`](crate::Key) counts by the key
+/// given to [`reserve`](Self::reserve). Plans, predicates and priorities read a context `R` that
+/// is given to [`reserve_for`](Self::reserve_for). Clones share the budget.
+///
+/// ```
+/// # use tower_weir::*;
+/// # async fn login(name: &str, password_ok: bool) -> Result<(), Rejection> {
+/// # let logins = Budget::new(Quota::per_minute(5));
+/// let attempt = logins.reserve(name, 1).await?;
+/// if password_ok {
+///     attempt.refund();
+/// }
+/// # Ok(()) }
+/// ```
+pub struct Budget<R = ()>(Arc<(RatePolicy<R>, Common<R>)>);
+
+impl Budget {
+    /// Gives each key `quota`.
+    ///
+    /// # Panics
+    /// If the quota cannot work. [`builder`](Self::builder) returns the error instead.
+    #[track_caller]
+    pub fn new(quota: Quota) -> Self {
+        or_panic(Self::builder().limit(Limit::new("default", quota)).build())
+    }
+
+    /// For several limits, bans and other settings.
+    pub fn builder() -> Builder<Self> {
+        Self::builder_for()
+    }
+
+    /// For limits that read a context of type `R`.
+    pub fn builder_for<R: 'static>() -> Builder<Budget<R>> {
+        Builder::new(RateSettings::default())
+    }
+
+    /// Charges `cost` to `key` under all limits or none, after waiting if a quota says so.
+    pub async fn reserve(
+        &self,
+        key: &(impl KeyValue + ?Sized),
+        cost: u64,
+    ) -> Result<Reservation, Rejection> {
+        self.reserve_for(&(), key, cost).await
+    }
+}
+
+impl<R: 'static> Budget<R> {
+    /// As [`reserve`](Budget::reserve), with the context that the limits read.
+    pub async fn reserve_for(
+        &self,
+        context: &R,
+        key: &(impl KeyValue + ?Sized),
+        cost: u64,
+    ) -> Result<Reservation, Rejection> {
+        let (policy, common) = &*self.0;
+        let given = Given { key: fingerprint(key), cost, priority: common.priority(context) };
+        let reserved = async {
+            let mut charges = Charges::new();
+            if !common.is_exempt(context) {
+                policy.charges(context, given, &mut charges)?;
+            }
+            policy.stack.acquire(charges, Patience::OF_QUOTA).await
+        };
+        let (mut charges, decision) = reserved.await.map_err(|mut rejection| {
+            common.refused(&mut rejection, Origin::Caller, context);
+            rejection
+        })?;
+        if policy.has_shadows {
+            let report = |rejection| common.refused_in_shadow(rejection, context);
+            policy.stack.shadow(&mut charges, policy.stack.clock.now(), report);
+        }
+        Ok(Reservation { stack: policy.stack.clone(), charges, decision })
+    }
+
+    /// A handle to the limit with this name. [`Budget::new`] names its limit `"default"`.
+    pub fn handle(&self, limit: &str) -> Option<LimitHandle> {
+        LimitHandle::find(&self.0.0.stack, limit)
+    }
+}
+
+impl<R: 'static> Buildable for Budget<R> {
+    type Request = R;
+    type Settings = RateSettings<R>;
+
+    fn build(
+        common: Common<R>,
+        clock: Clock,
+        settings: RateSettings<R>,
+    ) -> Result<Self, ConfigError> {
+        let policy = RatePolicy::new(settings.limits, clock, true)?;
+        crate::error::require(
+            !policy.looks_up,
+            "a Budget runs no extractors; give the value to reserve as its key",
+        )?;
+        Ok(Self(Arc::new((policy, common))))
+    }
+}
+
+impl<R> Clone for Budget<R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+opaque_debug!(Budget<R>);

@@ -1,0 +1,55 @@
+//! A gate in front of a client.
+
+use std::future::Future;
+
+use http::request::Parts;
+use tower_layer::Layer;
+
+use super::Gated;
+use super::gate::{Common, Entry, Gate, Refusal};
+use super::transport::Client;
+
+/// The layer `L` in front of an HTTP or gRPC client. Its `outbound` method makes one.
+///
+/// It leaves responses as the server sent them, and refuses with a [`BoxError`](crate::BoxError)
+/// in which [`Rejection::find`](crate::Rejection::find) finds the reason.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::*;
+/// let quota = Quota::per_second(10).paced(Duration::from_secs(30));
+/// let polite = RateLimitLayer::keyed(Key::host(), quota).outbound();
+/// ```
+#[derive(Clone, Debug)]
+pub struct Outbound<L>(pub(super) L);
+
+impl<S, L: Clone> Layer<S> for Outbound<L> {
+    type Service = Gated<S, Self>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Gated::new(inner, self.clone())
+    }
+}
+
+impl<L: Gate<Head = Parts>> Gate for Outbound<L> {
+    type Head = Parts;
+    type Transport = Client;
+    type Ticket = L::Ticket;
+    type Wait = L::Wait;
+
+    fn common(&self) -> &Common<Parts> {
+        self.0.common()
+    }
+
+    fn enter(&self, head: &mut Parts) -> Entry<L::Ticket, L::Wait> {
+        self.0.enter(head)
+    }
+
+    fn wait(
+        &self,
+        wait: L::Wait,
+        head: &mut Parts,
+    ) -> impl Future<Output = Result<L::Ticket, Refusal>> + Send {
+        self.0.wait(wait, head)
+    }
+}

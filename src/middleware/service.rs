@@ -1,0 +1,82 @@
+//! The one service: a gate in front of an inner service.
+
+use std::task::{Context, Poll};
+
+use tower_service::Service;
+
+use super::future::{ResponseFuture, refuse};
+use super::gate::{Entry, Gate};
+use super::transport::Transport;
+
+/// The service that the layer `L` makes of `S`.
+///
+/// It decides in `call`, where the key is known; `poll_ready` only forwards. `S` must be `Clone`,
+/// as a request may have to wait: wrap one that is not in [`Cloneable`](crate::Cloneable).
+#[derive(Clone, Debug)]
+pub struct Gated<S, L> {
+    inner: S,
+    gate: L,
+}
+
+impl<S, L> Gated<S, L> {
+    pub(super) fn new(inner: S, gate: L) -> Self {
+        Self { inner, gate }
+    }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// The inner service.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
+impl<S, L, Req> Service<Req> for Gated<S, L>
+where
+    S: Service<Req> + Clone,
+    L: Gate,
+    L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
+{
+    type Response = <L::Transport as Transport<Req, S::Response, S::Error>>::Response;
+    type Error = <L::Transport as Transport<Req, S::Response, S::Error>>::Error;
+    type Future = ResponseFuture<S, L, Req>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx).map_err(L::Transport::error)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let (mut head, rest) = L::Transport::split(request);
+        match self.gate.enter(&mut head) {
+            Entry::Now(ticket) => ResponseFuture::called(
+                self.inner.call(L::Transport::join(head, rest)),
+                Some(ticket),
+            ),
+            // The ready instance may hold capacity, which a request that is not served now must
+            // let go. Its clone is not ready.
+            Entry::Refused(refusal) => {
+                self.inner = self.inner.clone();
+                ResponseFuture::done(refuse::<S, L, Req>(&self.gate, refusal, &head))
+            }
+            Entry::Later(wait) => {
+                self.inner = self.inner.clone();
+                ResponseFuture::waiting(self.inner.clone(), &self.gate, wait, head, rest)
+            }
+        }
+    }
+}
+
+#[cfg(feature = "tonic")]
+impl<S: tonic::server::NamedService, L> tonic::server::NamedService for Gated<S, L> {
+    const NAME: &'static str = S::NAME;
+}

@@ -1,0 +1,186 @@
+//! How to reach a request's head and how to refuse, for each kind of service.
+
+use http::request::Parts;
+use http::{Request, Response};
+use http_body::Body;
+
+use super::BoxError;
+use super::gate::{Common, Refusal, Ticket};
+use crate::protocol::{Hold, Outcome, Reply, ResponseBody};
+
+/// For a service from `Req` to `Result<Res, Err>`.
+#[diagnostic::on_unimplemented(
+    message = "this layer is for `{Self}` requests, and cannot wrap a service of `{Req}`",
+    note = "`new`, `keyed` and `builder` are for services from `http::Request` to \
+            `http::Response`; for any other, use `builder_for::<YourRequest>()`, and give the \
+            service an error that converts to `BoxError`"
+)]
+pub trait Transport<Req, Res, Err> {
+    type Head;
+    type Rest;
+    type Response;
+    type Error;
+
+    fn split(request: Req) -> (Self::Head, Self::Rest);
+
+    fn join(head: Self::Head, rest: Self::Rest) -> Req;
+
+    fn error(error: Err) -> Self::Error;
+
+    fn refuse(
+        refusal: Refusal,
+        head: &Self::Head,
+        common: &Common<Self::Head>,
+    ) -> Result<Self::Response, Self::Error>;
+
+    fn respond(
+        result: Result<Res, Err>,
+        ticket: Option<impl Ticket>,
+    ) -> Result<Self::Response, Self::Error>;
+}
+
+#[inline]
+fn with_ticket<B: Body>(
+    response: Response<B>,
+    ticket: Option<impl Ticket>,
+) -> Response<ResponseBody<B>> {
+    let hold = ticket.map_or_else(Hold::default, |ticket| ticket.hold(&Reply::of(&response)));
+    response.map(|body| ResponseBody::inner(body, hold))
+}
+
+fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
+    let error = error.into();
+    if let Some(ticket) = ticket {
+        ticket.finish(Outcome::of_error(&*error));
+    }
+    error
+}
+
+/// An HTTP server: a refusal is a response, and the error type stays as it is.
+impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Parts {
+    type Head = Parts;
+    type Rest = ReqBody;
+    type Response = Response<ResponseBody<B>>;
+    type Error = Err;
+
+    #[inline]
+    fn split(request: Request<ReqBody>) -> (Parts, ReqBody) {
+        request.into_parts()
+    }
+
+    #[inline]
+    fn join(head: Parts, body: ReqBody) -> Request<ReqBody> {
+        Request::from_parts(head, body)
+    }
+
+    fn error(error: Err) -> Err {
+        error
+    }
+
+    #[inline]
+    fn refuse(
+        refusal: Refusal,
+        head: &Parts,
+        common: &Common<Parts>,
+    ) -> Result<Self::Response, Err> {
+        let response = common.answers.answer(refusal.rejection, refusal.headers, Some(head));
+        Ok(response.map(ResponseBody::refusal))
+    }
+
+    #[inline]
+    fn respond(
+        result: Result<Response<B>, Err>,
+        ticket: Option<impl Ticket>,
+    ) -> Result<Self::Response, Err> {
+        match result {
+            Ok(mut response) => {
+                if let Some(ticket) = &ticket {
+                    ticket.annotate(response.headers_mut());
+                }
+                Ok(with_ticket(response, ticket))
+            }
+            Err(error) => {
+                if let Some(ticket) = ticket {
+                    ticket.finish(Outcome::Error);
+                }
+                Err(error)
+            }
+        }
+    }
+}
+
+/// An HTTP client: a refusal is an error, as the server said no such thing.
+#[derive(Debug)]
+pub struct Client;
+
+impl<ReqBody, B: Body, Err: Into<BoxError>> Transport<Request<ReqBody>, Response<B>, Err>
+    for Client
+{
+    type Head = Parts;
+    type Rest = ReqBody;
+    type Response = Response<ResponseBody<B>>;
+    type Error = BoxError;
+
+    fn split(request: Request<ReqBody>) -> (Parts, ReqBody) {
+        request.into_parts()
+    }
+
+    fn join(head: Parts, body: ReqBody) -> Request<ReqBody> {
+        Request::from_parts(head, body)
+    }
+
+    fn error(error: Err) -> BoxError {
+        error.into()
+    }
+
+    fn refuse(refusal: Refusal, _: &Parts, _: &Common<Parts>) -> Result<Self::Response, BoxError> {
+        Err(refusal.rejection.into())
+    }
+
+    fn respond(
+        result: Result<Response<B>, Err>,
+        ticket: Option<impl Ticket>,
+    ) -> Result<Self::Response, BoxError> {
+        match result {
+            Ok(response) => Ok(with_ticket(response, ticket)),
+            Err(error) => Err(failed(error, ticket)),
+        }
+    }
+}
+
+/// Anything else: the request is its own head, and a refusal is an error.
+impl<R, Res, Err: Into<BoxError>> Transport<R, Res, Err> for R {
+    type Head = R;
+    type Rest = ();
+    type Response = Res;
+    type Error = BoxError;
+
+    fn split(request: R) -> (R, ()) {
+        (request, ())
+    }
+
+    fn join(request: R, (): ()) -> R {
+        request
+    }
+
+    fn error(error: Err) -> BoxError {
+        error.into()
+    }
+
+    fn refuse(refusal: Refusal, _: &R, _: &Common<R>) -> Result<Res, BoxError> {
+        Err(refusal.rejection.into())
+    }
+
+    #[inline]
+    fn respond(result: Result<Res, Err>, ticket: Option<impl Ticket>) -> Result<Res, BoxError> {
+        match result {
+            Ok(response) => {
+                if let Some(ticket) = ticket {
+                    ticket.finish(Outcome::Ok);
+                }
+                Ok(response)
+            }
+            Err(error) => Err(failed(error, ticket)),
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! A layer's limits, checked and ready to turn requests into charges.
+
+use std::sync::Arc;
+
+use super::limit::Readers;
+use super::{Choice, Chooser, Limit, Lookup, Miss};
+use crate::clock::Clock;
+use crate::decision::Priority;
+use crate::error::{ConfigError, check_name, require};
+use crate::key_value::KeyWriter;
+use crate::protocol::{Item, Label, Outcome};
+use crate::quota::{MAX_COUNT, Quota};
+use crate::rate::{Account, Charges, Current, Stack};
+use crate::rejection::Rejection;
+use crate::store::Charge;
+
+/// Each limit that applies holds a lock and a stack frame while a request is decided.
+const MAX_LIMITS: usize = 256;
+
+pub(crate) struct RatePolicy<R> {
+    pub(crate) stack: Arc<Stack>,
+    rules: Box<[Rule<R>]>,
+    /// Whether any key has async work to do first.
+    pub(crate) looks_up: bool,
+    pub(crate) has_shadows: bool,
+    pub(crate) is_metered: bool,
+    pub(crate) counts_outcomes: bool,
+}
+
+/// One limit's way from a request to a charge.
+struct Rule<R> {
+    readers: Readers<R>,
+    chooser: Chooser<R, Quota>,
+    /// For each priority, the share of the capacity that it must leave.
+    floors: Option<[f64; Priority::LEVELS]>,
+    /// `None` if the limit is left out of the headers.
+    label: Option<Label>,
+    bad_lookup: Miss,
+}
+
+/// What holds for a request under every limit that does not work it out for itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Given {
+    pub(crate) key: u64,
+    pub(crate) cost: u64,
+    pub(crate) priority: Priority,
+}
+
+impl Given {
+    /// For a layer, where a limit without a key counts under 0.
+    #[inline]
+    pub(crate) fn alone(priority: Priority) -> Self {
+        Self { key: 0, cost: 1, priority }
+    }
+}
+
+impl<R: 'static> Rule<R> {
+    fn new(limit: Limit<R>, keys_are_given: bool) -> Result<(Self, Account), ConfigError> {
+        let Limit { name, plans, mut bounds, shadow, metered, hidden, kept, readers } = limit;
+        check_name(&name)?;
+        readers.key.as_ref().map_or(Ok(()), |key| key.check())?;
+        require(
+            !(metered && readers.counts.is_some()),
+            "a limit cannot be both metered and counted by outcome; report a cost of 0 instead",
+        )?;
+        require(
+            !(keys_are_given && (metered || readers.counts.is_some())),
+            "a Budget sees no response; use Reservation::settle or refund instead of metered \
+             and count_only",
+        )?;
+        require(
+            kept.iter().all(|(_, share)| *share > 0.0)
+                && kept.iter().map(|(_, share)| share).sum::<f64>() < 1.0,
+            "keep_for takes shares above 0 that add up to less than 1, such as 0.2 for a fifth",
+        )?;
+        let floor = |level: usize| {
+            kept.iter().filter(|(above, _)| *above as usize > level).map(|(_, share)| share).sum()
+        };
+
+        let keyed = keys_are_given || readers.key.is_some();
+        if !keyed {
+            bounds.max_keys = bounds.max_keys.min(1);
+        }
+        let (chooser, named, otherwise) = plans.into_parts()?;
+        let home = otherwise.terms()?;
+        let plans = named
+            .into_iter()
+            .map(|(name, quota)| Ok((name, Current::new(Some(quota.terms()?.into())))))
+            .collect::<Result<_, ConfigError>>()?;
+        let account = Account {
+            plans,
+            varies: !chooser.is_fixed(),
+            keyed,
+            shadow,
+            metered,
+            priced: readers.cost.is_some(),
+            ..Account::new(&name, home, bounds)?
+        };
+        let rule = Self {
+            readers,
+            chooser,
+            floors: (!kept.is_empty()).then(|| std::array::from_fn(floor)),
+            label: (!hidden && !shadow).then(|| Label::new(&name, &home)),
+            bad_lookup: Miss::unset(
+                "a quota that was looked up for a request cannot work; check its period, burst \
+                 and billing day",
+            ),
+        };
+        Ok((rule, account))
+    }
+
+    #[inline]
+    fn applies(&self, request: &R) -> bool {
+        self.readers.when.iter().all(|applies| applies(request))
+    }
+
+    #[inline]
+    fn charge(&self, account: &Account, request: &R, given: Given) -> Result<Charge, Miss> {
+        let terms = match self.chooser.choose(request)? {
+            Choice::Otherwise => account.quota.get(),
+            Choice::Named(name) => account.plan(name).unwrap_or(&account.quota).get(),
+            Choice::LookedUp(quota) => {
+                Some(quota.terms().map_err(|_| self.bad_lookup.clone())?.into())
+            }
+        };
+        let mut charge = Charge::new(given.key, given.cost, terms);
+        let terms = account.ledger.terms(&charge);
+        if terms.unlimited {
+            return Err(Miss::Skip);
+        }
+        if let Some(floors) = &self.floors {
+            // Rounded up, but not by the float's own error: a tenth of 30 is 3.
+            let kept = (terms.rate.capacity as f64 * floors[given.priority as usize] - 1e-6).ceil();
+            charge.floor = (kept as u64).min(terms.rate.capacity.saturating_sub(1));
+        }
+        if let Some(key) = &self.readers.key {
+            charge.key = key.of(request, KeyWriter::new())?;
+        }
+        if let Some(cost) = &self.readers.cost {
+            charge.cost = cost(request).min(MAX_COUNT + 1);
+        }
+        Ok(charge)
+    }
+
+    fn lookups(&self) -> impl Iterator<Item = &Lookup<R>> {
+        self.readers.key.iter().flat_map(|key| &key.lookups).chain(self.chooser.lookups())
+    }
+}
+
+impl<R: 'static> RatePolicy<R> {
+    pub(crate) fn new(
+        limits: Vec<Limit<R>>,
+        clock: Clock,
+        keys_are_given: bool,
+    ) -> Result<Self, ConfigError> {
+        require(
+            (1..=MAX_LIMITS).contains(&limits.len()),
+            "there must be from 1 to 256 limits; add one with limit(Limit::new(name, quota))",
+        )?;
+        let (mut rules, mut accounts) = (Vec::new(), Vec::<Arc<Account>>::new());
+        for limit in limits {
+            let name = limit.name.clone();
+            let (rule, account) = require(
+                !accounts.iter().any(|account| account.name.eq_ignore_ascii_case(&name)),
+                "two limits have this name, letter case aside; rename one",
+            )
+            .and_then(|()| Rule::new(limit, keys_are_given))
+            .map_err(|error| error.in_limit(&name))?;
+            rules.push(rule);
+            accounts.push(account.into());
+        }
+        Ok(Self {
+            looks_up: rules.iter().any(|rule| rule.lookups().next().is_some()),
+            has_shadows: accounts.iter().any(|account| account.shadow),
+            is_metered: accounts.iter().any(|account| account.metered),
+            counts_outcomes: rules.iter().any(|rule| rule.readers.counts.is_some()),
+            stack: Arc::new(Stack { accounts: accounts.into(), clock }),
+            rules: rules.into(),
+        })
+    }
+
+    /// Runs the async work of the limits that apply.
+    pub(crate) async fn look_up(&self, request: &mut R) {
+        for rule in &self.rules {
+            if rule.applies(request) {
+                let lookups: Vec<_> = rule.lookups().collect();
+                for lookup in lookups {
+                    lookup(request).await;
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn charges(
+        &self,
+        request: &R,
+        given: Given,
+        charges: &mut Charges,
+    ) -> Result<(), Rejection> {
+        for (limit, (rule, account)) in (0..).zip(self.rules.iter().zip(&self.stack.accounts)) {
+            if !rule.applies(request) {
+                continue;
+            }
+            match rule.charge(account, request, given) {
+                Ok(charge) => charges.push(Charge { limit, ..charge }),
+                Err(miss) => match miss.rejection(&account.name) {
+                    Some(rejection) if !account.shadow => return Err(rejection),
+                    _ => {}
+                },
+            }
+        }
+        Ok(())
+    }
+
+    /// The charges of a request that is not there yet, if no limit needs to see it.
+    pub(crate) fn blind_charges(&self) -> Option<Charges> {
+        let is_blind = |rule: &Rule<R>| {
+            let Readers { key, when, cost, .. } = &rule.readers;
+            key.is_none()
+                && when.is_empty()
+                && cost.is_none()
+                && rule.chooser.is_fixed()
+                && rule.floors.is_none()
+        };
+        let charges = (0..).zip(&self.stack.accounts).filter_map(|(limit, account)| {
+            let charge = Charge { limit, ..Charge::new(0, 1, account.quota.get()) };
+            (!account.ledger.terms(&charge).unlimited).then_some(charge)
+        });
+        self.rules.iter().all(is_blind).then(|| charges.collect())
+    }
+
+    /// Refunds the charges of limits that do not count `outcome`.
+    pub(crate) fn refund_uncounted(&self, charges: &[Charge], outcome: Outcome) {
+        for charge in charges {
+            let counts = self.rules[charge.limit as usize].readers.counts.as_ref();
+            if outcome == Outcome::Refused || counts.is_some_and(|counts| !counts(outcome)) {
+                self.stack.refund(charge, charge.cost);
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn header_items<'a>(
+        &'a self,
+        charges: &'a [Charge],
+    ) -> impl Iterator<Item = Item<'a>> + Clone {
+        charges.iter().filter_map(|charge| {
+            Some(Item {
+                label: self.rules[charge.limit as usize].label.as_ref()?,
+                terms: self.stack.account(charge).ledger.terms(charge),
+                at_home: charge.terms.is_none(),
+                standing: charge.standing,
+            })
+        })
+    }
+
+    pub(crate) fn advise(&self, charges: &[Charge], refused: &R) {
+        let keys = charges.iter().flat_map(|charge| &self.rules[charge.limit as usize].readers.key);
+        keys.for_each(|key| key.advise(refused));
+    }
+}

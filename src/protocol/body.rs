@@ -1,0 +1,168 @@
+//! The one response body: ours or the inner service's, holding a ticket until it ends.
+
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes};
+use http::header::CONTENT_LENGTH;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+use super::{Outcome, Reply, grpc};
+use crate::concurrency::Permit;
+
+pin_project! {
+    /// The body of a response that has passed a layer: the inner service's, or a refusal's.
+    pub struct ResponseBody<B> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<B> {
+        Inner { #[pin] body: B, hold: Hold },
+        Refusal { text: Bytes },
+    }
+}
+
+/// What lasts as long as a body. Dropping it before the end is a cancellation.
+#[derive(Default)]
+pub struct Hold(Held);
+
+#[derive(Default)]
+enum Held {
+    #[default]
+    Nothing,
+    Permit(#[expect(dead_code, reason = "kept to be dropped")] Permit),
+    Watch(Box<Watch>),
+}
+
+struct Watch {
+    outcome: Option<Outcome>,
+    /// hyper drops a body, without polling it to its end, once it has the promised length.
+    bytes_left: Option<u64>,
+    finish: Box<dyn FnOnce(Outcome) + Send + Sync>,
+}
+
+impl Hold {
+    #[inline]
+    pub(crate) fn permit(permit: Permit, reply: &Reply<'_>) -> Self {
+        if reply.ended { Self::default() } else { Self(Held::Permit(permit)) }
+    }
+
+    /// Calls `finish` when the body ends.
+    pub(crate) fn until_end(
+        reply: &Reply<'_>,
+        finish: impl FnOnce(Outcome) + Send + Sync + 'static,
+    ) -> Self {
+        let length = reply.headers.get(CONTENT_LENGTH);
+        let bytes_left = length.and_then(|length| length.to_str().ok()?.parse().ok());
+        let watch = Watch { outcome: reply.outcome(), bytes_left, finish: Box::new(finish) };
+        let mut hold = Self(Held::Watch(Box::new(watch)));
+        if reply.ended || bytes_left == Some(0) {
+            hold.end();
+        }
+        hold
+    }
+
+    /// Calls `finish` as soon as the outcome is known: now, or at a gRPC call's trailers.
+    pub(crate) fn until_outcome(
+        reply: &Reply<'_>,
+        finish: impl FnOnce(Outcome) + Send + Sync + 'static,
+    ) -> Self {
+        match reply.outcome() {
+            Some(outcome) => {
+                finish(outcome);
+                Self::default()
+            }
+            None => Self::until_end(reply, finish),
+        }
+    }
+
+    /// Whether `frame` is the body's last.
+    fn observe(&mut self, frame: &Frame<impl Buf>) -> bool {
+        let Held::Watch(watch) = &mut self.0 else { return frame.is_trailers() };
+        if let Some(trailers) = frame.trailers_ref() {
+            watch.outcome = watch.outcome.or(grpc::status(trailers).map(Outcome::Grpc));
+        } else if let Some((data, left)) = frame.data_ref().zip(watch.bytes_left.as_mut()) {
+            *left = left.saturating_sub(data.remaining() as u64);
+        }
+        frame.is_trailers() || (watch.bytes_left == Some(0) && watch.outcome.is_some())
+    }
+
+    fn end(&mut self) {
+        if let Held::Watch(watch) = mem::take(&mut self.0) {
+            (watch.finish)(watch.outcome.unwrap_or(Outcome::Grpc(grpc::UNKNOWN)));
+        }
+    }
+}
+
+impl<B> ResponseBody<B> {
+    #[inline]
+    pub(crate) fn inner(body: B, hold: Hold) -> Self {
+        Self { kind: Kind::Inner { body, hold } }
+    }
+
+    #[inline]
+    pub(crate) fn refusal(text: Bytes) -> Self {
+        Self { kind: Kind::Refusal { text } }
+    }
+}
+
+/// An empty body.
+impl<B> Default for ResponseBody<B> {
+    fn default() -> Self {
+        Self::refusal(Bytes::new())
+    }
+}
+
+impl<B> Body for ResponseBody<B>
+where
+    B: Body,
+    B::Data: From<Bytes>,
+{
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        match self.project().kind.project() {
+            KindProjection::Refusal { text } if text.is_empty() => Poll::Ready(None),
+            KindProjection::Refusal { text } => {
+                Poll::Ready(Some(Ok(Frame::data(mem::take(text).into()))))
+            }
+            KindProjection::Inner { body, hold: Hold(Held::Nothing) } => body.poll_frame(cx),
+            KindProjection::Inner { mut body, hold } => {
+                let next = ready!(body.as_mut().poll_frame(cx));
+                match &next {
+                    Some(Ok(frame)) if !hold.observe(frame) && !body.is_end_stream() => {}
+                    // A client can make a body fail, so that earns no refund.
+                    Some(Err(_)) => *hold = Hold::default(),
+                    _ => hold.end(),
+                }
+                Poll::Ready(next)
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.kind {
+            Kind::Inner { body, .. } => body.is_end_stream(),
+            Kind::Refusal { text } => text.is_empty(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.kind {
+            Kind::Inner { body, .. } => body.size_hint(),
+            Kind::Refusal { text } => SizeHint::with_exact(text.len() as u64),
+        }
+    }
+}
+
+opaque_debug!(Hold, ResponseBody<B>);

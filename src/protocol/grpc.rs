@@ -1,0 +1,98 @@
+//! The parts of gRPC that a limiter reads and writes.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::clock::{MILLISECOND, SECOND};
+
+pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(crate) const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(crate) const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
+pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+
+pub(crate) const OK: u8 = 0;
+pub(crate) const UNKNOWN: u8 = 2;
+pub(crate) const INVALID_ARGUMENT: u8 = 3;
+pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
+pub(crate) const INTERNAL: u8 = 13;
+pub(crate) const LAST_CODE: u8 = 16;
+
+pub(crate) const RETRY_INFO: &str = "type.googleapis.com/google.rpc.RetryInfo";
+
+/// The content type to answer with, if these headers are gRPC's or gRPC-Web's.
+#[inline]
+pub(crate) fn content_type(headers: &HeaderMap) -> Option<&'static str> {
+    let given = headers.get(CONTENT_TYPE)?.as_bytes();
+    let starts_with = |kind: &&str| {
+        given.get(..kind.len()).is_some_and(|start| start.eq_ignore_ascii_case(kind.as_bytes()))
+    };
+    ["application/grpc-web-text", "application/grpc-web", "application/grpc"]
+        .into_iter()
+        .find(starts_with)
+}
+
+pub(crate) fn status(headers: &HeaderMap) -> Option<u8> {
+    Some(headers.get(STATUS)?.to_str().ok().and_then(|code| code.parse().ok()).unwrap_or(UNKNOWN))
+}
+
+/// The caller's `grpc-timeout` in nanoseconds: up to 8 digits and a unit.
+pub(crate) fn timeout(headers: &HeaderMap) -> Option<u64> {
+    let value = headers.get(TIMEOUT).filter(|value| value.len() <= 9)?.to_str().ok()?;
+    let (digits, unit) = value.split_at(value.len().checked_sub(1)?);
+    let unit = match unit {
+        "H" => 3_600 * SECOND,
+        "M" => 60 * SECOND,
+        "S" => SECOND,
+        "m" => MILLISECOND,
+        "u" => 1_000,
+        "n" => 1,
+        _ => return None,
+    };
+    Some(digits.parse::<u64>().ok()?.saturating_mul(unit))
+}
+
+/// Milliseconds rounded up, or -1 for "do not retry".
+pub(crate) fn pushback(retry_after: Option<u64>) -> HeaderValue {
+    let millis = |wait: u64| i32::try_from(wait.div_ceil(MILLISECOND).max(1)).unwrap_or(i32::MAX);
+    retry_after.map_or(-1, millis).into()
+}
+
+/// A `google.rpc.Status` that holds a `RetryInfo`. Four small messages do not warrant prost.
+pub(crate) fn details(code: u8, message: &str, retry_after: u64) -> Vec<u8> {
+    fn varint(mut value: u64) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        while value >= 0x80 {
+            bytes.push(value as u8 | 0x80);
+            value >>= 7;
+        }
+        bytes.push(value as u8);
+        bytes
+    }
+    let number = |field: u8, value: u64| [vec![field << 3], varint(value)].concat();
+    let bytes =
+        |field: u8, value: &[u8]| [&[field << 3 | 2], &*varint(value.len() as u64), value].concat();
+
+    let delay = [number(1, retry_after / SECOND), number(2, retry_after % SECOND)].concat();
+    let any = [bytes(1, RETRY_INFO.as_bytes()), bytes(2, &bytes(1, &delay))].concat();
+    [number(1, code.into()), bytes(2, message.as_bytes()), bytes(3, &any)].concat()
+}
+
+/// Writes a Trailers-Only status. `message` must need no percent-encoding.
+pub(super) fn write_status(
+    headers: &mut HeaderMap,
+    code: u8,
+    message: &str,
+    retry_after: Option<u64>,
+) {
+    headers.insert(STATUS, u16::from(code).into());
+    headers.insert(PUSHBACK, pushback(retry_after));
+    let details = retry_after.map(|wait| STANDARD_NO_PAD.encode(details(code, message, wait)));
+    for (name, text) in [(MESSAGE, Some(message)), (DETAILS, details.as_deref())] {
+        if let Some(Ok(value)) = text.map(HeaderValue::from_str) {
+            headers.insert(name, value);
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! The numbers of a rate limit: as users write them, and checked.
+
+use std::time::Duration;
+
+use crate::clock::{SECOND, nanos};
+use crate::error::{ConfigError, require};
+
+/// The largest integer that a `RateLimit` header can carry (RFC 9651).
+pub(crate) const MAX_COUNT: u64 = 999_999_999_999_999;
+
+const DAY: Duration = Duration::from_secs(86_400);
+const MAX_PERIOD: Duration = Duration::from_secs(100 * 366 * 86_400);
+const DEFAULT_SLOTS: u16 = 10;
+
+/// How a quota is counted. `docs/algorithms.md` compares them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Refills evenly, and lets a saved-up [burst](Quota::burst) through at once.
+    TokenBucket,
+    /// Windows that follow the wall clock: 10:01:06 is in the minute that began at 10:01:00.
+    FixedWindow,
+    /// Windows that open at a key's first request.
+    AnchoredWindow,
+    /// Remembers every hit. Exact in any span of one period.
+    SlidingLog,
+    /// Merges hits into [slots](Quota::slots). Never over the quota in any span of one period.
+    SlidingWindow,
+}
+
+/// How much may pass in how long.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::*;
+/// let bursty = Quota::per_minute(60).burst(10);
+/// let even = Quota::per_second(50).paced(Duration::from_secs(2));
+/// let billed = Quota::per_month(100_000).billing_day(15);
+/// let strict = Quota::per_hour(1_000).algorithm(Algorithm::SlidingWindow);
+/// ```
+///
+/// A quota of zero refuses everything. A setting that cannot work is reported when the quota
+/// is put to use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Quota {
+    count: u64,
+    period: Duration,
+    unlimited: bool,
+    calendar: Option<Calendar>,
+    algorithm: Option<Algorithm>,
+    burst: Option<u64>,
+    paced: bool,
+    max_wait: Duration,
+    max_queue: Option<usize>,
+    slots: Option<u16>,
+    utc_offset: Option<i32>,
+    billing_day: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Calendar {
+    Day,
+    Month,
+}
+
+impl Quota {
+    /// `count` in every `period`, as a token bucket that holds `count` and starts full.
+    pub const fn new(count: u64, period: Duration) -> Self {
+        Self {
+            count,
+            period,
+            unlimited: false,
+            calendar: None,
+            algorithm: None,
+            burst: None,
+            paced: false,
+            max_wait: Duration::ZERO,
+            max_queue: None,
+            slots: None,
+            utc_offset: None,
+            billing_day: None,
+        }
+    }
+
+    /// `count` every second.
+    pub const fn per_second(count: u64) -> Self {
+        Self::new(count, Duration::from_secs(1))
+    }
+
+    /// `count` every minute.
+    pub const fn per_minute(count: u64) -> Self {
+        Self::new(count, Duration::from_secs(60))
+    }
+
+    /// `count` every hour.
+    pub const fn per_hour(count: u64) -> Self {
+        Self::new(count, Duration::from_secs(3_600))
+    }
+
+    /// `count` in each calendar day, from midnight UTC.
+    pub const fn per_day(count: u64) -> Self {
+        Self { calendar: Some(Calendar::Day), ..Self::new(count, DAY) }
+    }
+
+    /// `count` in each calendar month, in UTC. To any other algorithm a month is 30 days.
+    pub const fn per_month(count: u64) -> Self {
+        Self { calendar: Some(Calendar::Month), ..Self::new(count, DAY.saturating_mul(30)) }
+    }
+
+    /// No limit at all, for a plan or a key that is not counted.
+    pub const fn unlimited() -> Self {
+        Self { unlimited: true, ..Self::per_second(MAX_COUNT) }
+    }
+
+    /// The whole capacity of the token bucket: the most that can pass at once.
+    pub const fn burst(self, capacity: u64) -> Self {
+        Self { burst: Some(capacity), ..self }
+    }
+
+    /// Lets requests through at even intervals, first in, first out for each key (a leaky
+    /// bucket). One is refused only if its wait would pass `max_wait`.
+    ///
+    /// There is no burst unless one is set. A request that costs more than 1 takes that many
+    /// intervals. With a window or log algorithm this is the same as [`max_wait`](Self::max_wait).
+    pub const fn paced(self, max_wait: Duration) -> Self {
+        Self { paced: true, max_wait, ..self }
+    }
+
+    /// Lets a request that does not fit wait this long for room. Keeps the algorithm and burst.
+    pub const fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self }
+    }
+
+    /// The most requests that may wait for one key. By default only time bounds that queue.
+    pub const fn queue(self, length: usize) -> Self {
+        Self { max_queue: Some(length), ..self }
+    }
+
+    /// Counts with another algorithm.
+    pub const fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm: Some(algorithm), ..self }
+    }
+
+    /// The slots of a [sliding window](Algorithm::SlidingWindow); 10 by default. A caller that
+    /// keeps trying gets at least `slots / (slots + 1)` of the quota.
+    pub const fn slots(self, slots: u16) -> Self {
+        Self { slots: Some(slots), ..self }
+    }
+
+    /// Aligns fixed windows to a time zone this many minutes east of UTC.
+    pub const fn utc_offset_minutes(self, minutes: i32) -> Self {
+        Self { utc_offset: Some(minutes), ..self }
+    }
+
+    /// The day on which a calendar month starts. A shorter month uses its last day.
+    pub const fn billing_day(self, day: u8) -> Self {
+        Self { billing_day: Some(day), ..self }
+    }
+
+    pub(crate) fn terms(&self) -> Result<Terms, ConfigError> {
+        let algorithm = self.algorithm.unwrap_or(match self.calendar {
+            Some(_) if !self.paced => Algorithm::FixedWindow,
+            _ => Algorithm::TokenBucket,
+        });
+        self.check(algorithm)?;
+
+        let period = nanos(self.period);
+        let offset = self.utc_offset.unwrap_or(0) as i16;
+        let slots = u64::from(self.slots.unwrap_or(DEFAULT_SLOTS));
+        let shape = match algorithm {
+            Algorithm::TokenBucket => Shape::Bucket,
+            Algorithm::AnchoredWindow => Shape::Window(Alignment::FirstRequest),
+            Algorithm::FixedWindow if self.calendar == Some(Calendar::Month) => {
+                Shape::Window(Alignment::Month { offset, day: self.billing_day.unwrap_or(1) })
+            }
+            Algorithm::FixedWindow => Shape::Window(Alignment::Clock { offset }),
+            Algorithm::SlidingWindow if self.count > slots => Shape::Log { slot: period / slots },
+            Algorithm::SlidingWindow | Algorithm::SlidingLog => Shape::Log { slot: 0 },
+        };
+        let largest = self.burst.unwrap_or(self.count);
+        let leaky = self.paced && shape == Shape::Bucket && self.burst.is_none();
+        let capacity = if leaky { 1 } else { largest };
+        Ok(Terms {
+            rate: Rate { count: self.count.max(1), period, capacity, shape },
+            too_large: if self.count == 0 { 0 } else { largest + 1 },
+            unlimited: self.unlimited,
+            max_wait: nanos(self.max_wait),
+            max_queue: self.max_queue.unwrap_or(usize::MAX),
+        })
+    }
+
+    fn check(&self, algorithm: Algorithm) -> Result<(), ConfigError> {
+        let fixed = algorithm == Algorithm::FixedWindow;
+        let monthly = fixed && self.calendar == Some(Calendar::Month);
+        require(
+            !self.period.is_zero() && self.period <= MAX_PERIOD,
+            "the quota's period is zero or over 100 years; give one such as Duration::from_secs(1)",
+        )?;
+        require(
+            self.count.max(self.burst.unwrap_or(0)) <= MAX_COUNT,
+            "the quota's count or burst has over 15 digits; count in larger units, or use \
+             Quota::unlimited()",
+        )?;
+        require(
+            self.burst != Some(0) || self.count == 0,
+            "burst(0) lets nothing through, as the burst is the bucket's whole capacity; use \
+             burst(1) for no burst",
+        )?;
+        require(
+            self.burst.is_none() || algorithm == Algorithm::TokenBucket,
+            "burst is for token buckets; remove it or set algorithm(Algorithm::TokenBucket)",
+        )?;
+        require(
+            self.max_queue.is_none() || !self.max_wait.is_zero(),
+            "queue has no effect as requests may not wait; add paced or max_wait",
+        )?;
+        require(
+            self.slots.is_none_or(|slots| slots > 0 && algorithm == Algorithm::SlidingWindow),
+            "slots must be at least 1, and needs algorithm(Algorithm::SlidingWindow)",
+        )?;
+        require(
+            self.utc_offset.is_none_or(|minutes| fixed && minutes.unsigned_abs() < 24 * 60),
+            "utc_offset_minutes must be within a day, and needs per_day, per_month or \
+             algorithm(Algorithm::FixedWindow)",
+        )?;
+        require(
+            self.billing_day.is_none_or(|day| monthly && (1..=31).contains(&day)),
+            "billing_day must be from 1 to 31, and needs per_month with its calendar windows",
+        )
+    }
+}
+
+/// A quota that has been checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Terms {
+    pub(crate) rate: Rate,
+    /// The smallest cost that can never fit: 0 for a quota of zero.
+    pub(crate) too_large: u64,
+    pub(crate) unlimited: bool,
+    pub(crate) max_wait: u64,
+    pub(crate) max_queue: usize,
+}
+
+impl Terms {
+    pub(crate) fn is_zero(&self) -> bool {
+        self.too_large == 0
+    }
+
+    pub(crate) fn count(&self) -> u64 {
+        if self.is_zero() { 0 } else { self.rate.count }
+    }
+
+    /// The quota as a count in whole seconds, rounded down, which is all that headers can say.
+    pub(crate) fn in_whole_seconds(&self) -> (u64, u64) {
+        let Rate { period, .. } = self.rate;
+        let mut seconds = period.div_ceil(SECOND);
+        if seconds * SECOND == period {
+            return (self.count(), seconds);
+        }
+        // 1 in 1.5 s is 2 in 3 s.
+        let exact = (1..=10).map(|n| period.saturating_mul(n)).find(|span| span % SECOND == 0);
+        seconds = exact.map_or(seconds, |span| span / SECOND);
+        let count = u128::from(self.count()) * u128::from(seconds * SECOND) / u128::from(period);
+        (count.min(MAX_COUNT.into()) as u64, seconds)
+    }
+}
+
+/// What an algorithm needs to know of a quota. `count` and `period` are never zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rate {
+    pub(crate) count: u64,
+    pub(crate) period: u64,
+    pub(crate) capacity: u64,
+    pub(crate) shape: Shape,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Bucket,
+    Window(Alignment),
+    /// Hits less than `slot` nanoseconds after the first of a group are merged.
+    Log {
+        slot: u64,
+    },
+}
+
+/// Where fixed windows begin. Offsets are minutes east of UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Alignment {
+    FirstRequest,
+    Clock { offset: i16 },
+    Month { offset: i16, day: u8 },
+}

@@ -1,0 +1,82 @@
+//! One rate limit without its policy: a name, the quotas in force, and the keys.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, PoisonError, RwLock};
+
+use crate::error::ConfigError;
+use crate::quota::Terms;
+use crate::store::memory::{Bounds, Ledger};
+
+#[derive(Debug)]
+pub(crate) struct Account {
+    pub(crate) name: Arc<str>,
+    pub(crate) ledger: Ledger,
+    /// The quota of requests that have no named plan.
+    pub(crate) quota: Current,
+    /// Named plans, sorted by the name's fingerprint.
+    pub(crate) plans: Box<[(u64, Current)]>,
+    /// Whether a request's quota may be other than `quota`.
+    pub(crate) varies: bool,
+    pub(crate) keyed: bool,
+    pub(crate) shadow: bool,
+    pub(crate) metered: bool,
+    /// Whether the limit works out its own cost.
+    pub(crate) priced: bool,
+}
+
+impl Account {
+    pub(crate) fn new(name: &str, terms: Terms, bounds: Bounds) -> Result<Self, ConfigError> {
+        Ok(Self {
+            name: name.into(),
+            ledger: Ledger::new(terms, bounds)?,
+            quota: Current::new(None),
+            plans: Box::default(),
+            varies: false,
+            keyed: true,
+            shadow: false,
+            metered: false,
+            priced: false,
+        })
+    }
+
+    pub(crate) fn plan(&self, name: u64) -> Option<&Current> {
+        let index = self.plans.binary_search_by_key(&name, |(name, _)| *name).ok()?;
+        Some(&self.plans[index].1)
+    }
+}
+
+/// A quota that can be replaced while running, and takes no lock to read until it has been.
+/// `None` stands for the ledger's home quota.
+#[derive(Debug)]
+pub(crate) struct Current {
+    first: Option<Arc<Terms>>,
+    replaced: AtomicBool,
+    latest: RwLock<Option<Arc<Terms>>>,
+}
+
+impl Current {
+    pub(crate) fn new(first: Option<Arc<Terms>>) -> Self {
+        Self { latest: RwLock::new(first.clone()), first, replaced: AtomicBool::new(false) }
+    }
+
+    /// Whether this is still the home quota.
+    #[inline]
+    pub(crate) fn is_home(&self) -> bool {
+        !self.replaced.load(Ordering::Acquire) && self.first.is_none()
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> Option<Arc<Terms>> {
+        if self.replaced.load(Ordering::Acquire) {
+            self.latest.read().unwrap_or_else(PoisonError::into_inner).clone()
+        } else {
+            self.first.clone()
+        }
+    }
+
+    pub(crate) fn replace(&self, terms: Terms) -> Option<Arc<Terms>> {
+        let old = self.latest.write().unwrap_or_else(PoisonError::into_inner).replace(terms.into());
+        self.replaced.store(true, Ordering::Release);
+        old
+    }
+}

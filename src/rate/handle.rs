@@ -1,0 +1,123 @@
+//! Looking into a running limit, and changing it.
+
+use std::sync::Arc;
+
+use super::{Account, Current, Stack};
+use crate::decision::Decision;
+use crate::error::ConfigError;
+use crate::key_value::{KeyValue, fingerprint};
+use crate::quota::Quota;
+use crate::rejection::Rejection;
+use crate::store::Under;
+
+/// Changes one limit's quotas while it runs, and reads or sets what a key has used.
+///
+/// Give a key as the value that the limit's [`Key`](crate::Key) finds: the text of a header,
+/// an `IpAddr`, a tuple for a combined key, or `&()` for a limit without a key. The methods on
+/// keys fail only if a shared store cannot be reached.
+#[derive(Clone, Debug)]
+pub struct LimitHandle {
+    stack: Arc<Stack>,
+    index: usize,
+}
+
+impl LimitHandle {
+    pub(crate) fn new(stack: &Arc<Stack>, index: usize) -> Self {
+        Self { stack: stack.clone(), index }
+    }
+
+    pub(crate) fn find(stack: &Arc<Stack>, name: &str) -> Option<Self> {
+        let index = stack.accounts.iter().position(|account| &*account.name == name)?;
+        Some(Self::new(stack, index))
+    }
+
+    fn account(&self) -> &Account {
+        &self.stack.accounts[self.index]
+    }
+
+    /// Replaces the quota, or with plans the `otherwise` quota. Keys keep what they have spent,
+    /// and wait no longer than the new quota implies.
+    pub fn set_quota(&self, quota: Quota) -> Result<(), ConfigError> {
+        self.replace(&self.account().quota, quota)
+    }
+
+    /// Replaces the quota of a named plan.
+    pub fn set_plan_quota(
+        &self,
+        plan: &(impl KeyValue + ?Sized),
+        quota: Quota,
+    ) -> Result<(), ConfigError> {
+        let unknown = || ConfigError::new("no plan has that name; add it with Plans::plan");
+        let current = self.account().plan(fingerprint(plan));
+        self.replace(current.ok_or_else(|| unknown().in_limit(&self.account().name))?, quota)
+    }
+
+    fn replace(&self, current: &Current, quota: Quota) -> Result<(), ConfigError> {
+        let Account { name, ledger, .. } = self.account();
+        let terms = quota.terms().map_err(|error| error.in_limit(name))?;
+        let old = current.replace(terms).map_or(*ledger.home(), |old| *old);
+        if !terms.is_zero() {
+            ledger.change_rate(&old.rate, &terms.rate, self.stack.clock.now());
+        }
+        Ok(())
+    }
+
+    /// What a request of cost 1 would be told, without charging it. With plans, the answer is
+    /// under the quota that the key last used.
+    pub async fn peek(&self, key: &(impl KeyValue + ?Sized)) -> Result<Decision, Rejection> {
+        Ok(self.peek_in_memory(self.key(key)))
+    }
+
+    /// Gives a key its whole quota again, and lifts its ban.
+    pub async fn reset(&self, key: &(impl KeyValue + ?Sized)) -> Result<(), Rejection> {
+        self.set_used(key, 0).await
+    }
+
+    /// Starts a key over as if it had just spent `used`, say from a billing database.
+    pub async fn set_used(
+        &self,
+        key: &(impl KeyValue + ?Sized),
+        used: u64,
+    ) -> Result<(), Rejection> {
+        self.restart_in_memory(self.key(key), used);
+        Ok(())
+    }
+
+    /// How many keys are held in this process's memory.
+    pub fn keys_held(&self) -> usize {
+        self.account().ledger.keys()
+    }
+
+    /// How many keys were dropped before their time because the limit was at its cap.
+    pub fn keys_evicted(&self) -> u64 {
+        self.account().ledger.evictions()
+    }
+
+    /// How many requests wait for a turn.
+    pub fn waiting(&self) -> usize {
+        self.account().ledger.waiting()
+    }
+
+    fn key(&self, key: &(impl KeyValue + ?Sized)) -> u64 {
+        if self.account().keyed { fingerprint(key) } else { 0 }
+    }
+
+    fn under(&self) -> Under {
+        let Account { quota, ledger, varies, .. } = self.account();
+        Under { terms: quota.get().map_or(*ledger.home(), |terms| *terms), unless_known: *varies }
+    }
+
+    pub(super) fn peek_in_memory(&self, key: u64) -> Decision {
+        let (under, now) = (self.under(), self.stack.clock.now());
+        if under.terms.unlimited && !under.unless_known {
+            return Decision::UNLIMITED;
+        }
+        let (standing, fits_at) = self.account().ledger.peek(key, &under, now);
+        let decision = Decision::at(standing, now);
+        if standing.remaining > 0 { decision } else { decision.refused(fits_at, now) }
+    }
+
+    pub(super) fn restart_in_memory(&self, key: u64, used: u64) {
+        self.account().ledger.restart(key, &self.under(), used, self.stack.clock.now());
+    }
+}

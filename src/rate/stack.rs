@@ -1,0 +1,210 @@
+//! Several limits, one decision: all are charged or none is.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Account;
+use super::waiting::Place;
+use crate::clock::Clock;
+use crate::decision::Decision;
+use crate::rejection::{Origin, Reason, Rejection};
+use crate::store::list::NodeId;
+use crate::store::{Action, Charge, NEVER, Patience, Verdict};
+
+/// In the order of their limits, which is the order in which locks are taken.
+pub(crate) type Charges = SmallVec<[Charge; 1]>;
+
+#[derive(Debug)]
+pub(crate) struct Stack {
+    pub(crate) accounts: Box<[Arc<Account>]>,
+    pub(crate) clock: Clock,
+}
+
+pub(crate) enum Step {
+    Admitted,
+    Refused(Rejection),
+    Queued(Place),
+}
+
+/// The verdicts so far.
+#[derive(Default)]
+struct Tally {
+    /// The refusal with the longest wait: its retry time, limit and reason.
+    refusal: Option<(u64, u32, Reason)>,
+    refused_for_its_key: bool,
+    /// The line to wait in: whether its limit is keyed, the turn, and the limit. A key's own
+    /// line comes first, so that one key's backlog never stands in a shared line.
+    line: Option<(bool, u64, u32)>,
+    place: Option<NodeId>,
+}
+
+impl Tally {
+    #[inline]
+    fn add(&mut self, limit: u32, keyed: bool, verdict: Verdict) {
+        match verdict {
+            Verdict::Fits => {}
+            Verdict::Waits { turn } => self.line = self.line.max(Some((keyed, turn, limit))),
+            Verdict::Refuses { reason, retry_at } => {
+                self.refused_for_its_key |= keyed;
+                if self.refusal.is_none_or(|(longest, ..)| retry_at > longest) {
+                    self.refusal = Some((retry_at, limit, reason));
+                }
+            }
+        }
+    }
+
+    /// A shared limit that will have room by the request's turn has its say then, not now.
+    #[inline]
+    fn standing_refusal(&self) -> Option<(u64, u32, Reason)> {
+        self.refusal.filter(|(retry_at, ..)| {
+            self.refused_for_its_key
+                || self.line.is_none_or(|(keyed, turn, _)| !keyed || turn < *retry_at)
+        })
+    }
+
+    #[inline]
+    fn action(&self, limit: u32, keyed: bool) -> Action {
+        match self.line {
+            _ if self.standing_refusal().is_some() => Action::Refuse,
+            None => Action::Charge,
+            Some((.., chosen)) if chosen == limit => Action::Join,
+            // A key pays its own limits before it stands in a shared line, or it could fill it.
+            Some((false, ..)) if keyed => Action::Charge,
+            Some(_) => Action::Leave,
+        }
+    }
+}
+
+impl Stack {
+    #[inline]
+    pub(crate) fn account(&self, charge: &Charge) -> &Arc<Account> {
+        &self.accounts[charge.limit as usize]
+    }
+
+    /// Decides on the charges that are not paid yet, except those of shadow limits.
+    #[inline]
+    pub(crate) fn decide(
+        &self,
+        charges: &mut [Charge],
+        patience: impl FnOnce() -> Patience,
+        now: u64,
+    ) -> Step {
+        if let [charge @ Charge { terms: None, floor: 0, paid: false, .. }] = charges
+            && let account = self.account(charge)
+            && !account.shadow
+            && let Some(standing) = account.ledger.try_charge(charge.key, charge.cost, now)
+        {
+            (charge.standing, charge.paid) = (standing, true);
+            return Step::Admitted;
+        }
+        self.decide_in_full(charges, patience(), now)
+    }
+
+    pub(super) fn decide_in_full(
+        &self,
+        charges: &mut [Charge],
+        patience: Patience,
+        now: u64,
+    ) -> Step {
+        let mut tally = Tally::default();
+        self.ask(charges, patience, now, &mut tally);
+        if let Some((retry_at, limit, reason)) = tally.standing_refusal() {
+            return Step::Refused(rejection(&self.accounts[limit as usize], reason, retry_at, now));
+        }
+        let Some(((_, turn, limit), id)) = tally.line.zip(tally.place) else {
+            return Step::Admitted;
+        };
+        let index = charges.partition_point(|charge| charge.limit < limit);
+        let account = self.account(&charges[index]);
+        let deadline = now.saturating_add(patience.under(account.ledger.terms(&charges[index])));
+        Step::Queued(Place { index, id, turn, deadline })
+    }
+
+    /// Asks the first charge's limit and, while that key is locked, the rest.
+    fn ask(&self, charges: &mut [Charge], patience: Patience, now: u64, tally: &mut Tally) {
+        let is_open = |charge: &Charge| !charge.paid && !self.account(charge).shadow;
+        let first = charges.iter().position(is_open).unwrap_or(charges.len());
+        let Some((charge, rest)) = charges[first..].split_first_mut() else { return };
+        let (account, limit) = (self.account(charge), charge.limit);
+        let place = account.ledger.attempt(charge, patience, now, |verdict| {
+            tally.add(limit, account.keyed, verdict);
+            self.ask(rest, patience, now, tally);
+            tally.action(limit, account.keyed)
+        });
+        tally.place = tally.place.or(place);
+    }
+
+    /// Lets each shadow limit decide alone on a request that the others have admitted.
+    pub(crate) fn shadow(
+        &self,
+        charges: &mut [Charge],
+        now: u64,
+        mut report: impl FnMut(Rejection),
+    ) {
+        for charge in charges.iter_mut().filter(|charge| !charge.paid) {
+            let account = self.account(charge);
+            let mut refusal = None;
+            account.ledger.attempt(charge, Patience::OF_QUOTA, now, |verdict| match verdict {
+                // Charging a waiter ahead of time stands in for the line it would have joined.
+                Verdict::Fits | Verdict::Waits { .. } => Action::Charge,
+                Verdict::Refuses { reason, retry_at } => {
+                    refusal = Some(rejection(account, reason, retry_at, now));
+                    Action::Refuse
+                }
+            });
+            if let Some(mut rejection) = refusal {
+                rejection.origin = Origin::Shadow;
+                report(rejection);
+            }
+        }
+    }
+
+    /// Gives back `amount` of a charge, if it was paid.
+    pub(crate) fn refund(&self, charge: &Charge, amount: u64) {
+        if charge.paid && amount > 0 {
+            self.account(charge).ledger.refund(charge, amount, self.clock.now());
+        }
+    }
+
+    pub(crate) fn refund_all(&self, charges: &[Charge]) {
+        charges.iter().for_each(|charge| self.refund(charge, charge.cost));
+    }
+
+    /// Adds `amount` to a charge, if it was paid.
+    pub(crate) fn surcharge(&self, charge: &Charge, amount: u64) {
+        if charge.paid && amount > 0 {
+            self.account(charge).ledger.surcharge(charge, amount, self.clock.now());
+        }
+    }
+
+    /// An admission, in terms of the limit that has least left.
+    pub(crate) fn decision(&self, charges: &[Charge], now: u64, waited: u64) -> Decision {
+        let enforced = charges.iter().filter(|charge| !self.account(charge).shadow);
+        let tightest = enforced.min_by_key(|charge| charge.standing.remaining);
+        let decision = tightest.map(|charge| Decision::at(charge.standing, now));
+        Decision { waited, ..decision.unwrap_or(Decision::UNLIMITED) }
+    }
+}
+
+pub(super) fn rejection(account: &Account, reason: Reason, retry_at: u64, now: u64) -> Rejection {
+    Rejection::new(&account.name, reason, retry_after(retry_at, now))
+}
+
+#[inline]
+pub(super) fn retry_after(retry_at: u64, now: u64) -> Option<u64> {
+    (retry_at != NEVER).then(|| retry_at.saturating_sub(now))
+}
+
+impl Decision {
+    #[inline]
+    pub(super) fn at(standing: crate::algorithm::Standing, now: u64) -> Self {
+        let reset_after = standing.fresh_at.saturating_sub(now);
+        Self { remaining: standing.remaining, reset_after, ..Self::UNLIMITED }
+    }
+
+    #[inline]
+    pub(super) fn refused(self, retry_at: u64, now: u64) -> Self {
+        Self { allowed: false, retry_after: retry_after(retry_at, now), ..self }
+    }
+}

@@ -1,0 +1,145 @@
+//! A request between its arrival and its turn.
+
+use std::future::poll_fn;
+use std::mem;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+
+use super::stack::rejection;
+use super::{Charges, Stack, Step};
+use crate::algorithm::Standing;
+use crate::clock::{Alarm, MILLISECOND};
+use crate::decision::Decision;
+use crate::rejection::{Reason, Rejection};
+use crate::store::list::NodeId;
+use crate::store::memory::{TIMER_SLACK, Turn};
+use crate::store::{Charge, Patience, Under};
+
+/// A hiccup moves every turn back. It should not cost the last waiter its place.
+const OVERTIME: u64 = 100 * MILLISECOND;
+
+/// A place in one limit's line.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    /// Which of the request's charges waits.
+    pub(super) index: usize,
+    pub(super) id: NodeId,
+    /// The turn as foreseen on arrival.
+    pub(super) turn: u64,
+    pub(super) deadline: u64,
+}
+
+/// Dropping it gives back the place and whatever was paid so far.
+pub(crate) struct Waiting {
+    stack: Arc<Stack>,
+    charges: Charges,
+    place: Option<Place>,
+    patience: Patience,
+    pub(crate) arrived: u64,
+}
+
+impl Waiting {
+    pub(crate) fn new(
+        stack: &Arc<Stack>,
+        charges: Charges,
+        place: Place,
+        patience: Patience,
+        arrived: u64,
+    ) -> Self {
+        Self { stack: stack.clone(), charges, place: Some(place), patience, arrived }
+    }
+
+    /// Waits in one line after another until every charge is paid or one is refused.
+    pub(crate) async fn finish(mut self) -> (Charges, Result<(), Rejection>) {
+        let mut result = Ok(());
+        while let Some(place) = self.place {
+            let served = turn(&self.stack, &self.charges[place.index], place).await;
+            let now = self.stack.clock.now();
+            let charge = &mut self.charges[place.index];
+            let Some(standing) = served else {
+                let account = self.stack.account(charge);
+                let under = Under::exactly(account.ledger.terms(charge));
+                let (_, fits_at) = account.ledger.peek(charge.key, &under, now);
+                result = Err(rejection(account, Reason::TimedOut, fits_at, now));
+                break;
+            };
+            (charge.standing, charge.paid, self.place) = (standing, true, None);
+            let patience = self.patience.after(now.saturating_sub(self.arrived));
+            match self.stack.decide_in_full(&mut self.charges, patience, now) {
+                Step::Admitted => {}
+                Step::Refused(rejection) => result = Err(rejection),
+                Step::Queued(place) => self.place = Some(place),
+            }
+        }
+        if result.is_err() {
+            self.give_back();
+        }
+        (mem::take(&mut self.charges), result)
+    }
+
+    fn give_back(&mut self) {
+        let Self { stack, charges, place, .. } = self;
+        if let Some(Place { index, id, .. }) = place.take() {
+            let charge = &charges[index];
+            stack.account(charge).ledger.abandon(charge.key, id, stack.clock.now());
+        }
+        for charge in charges.iter_mut().filter(|charge| charge.paid) {
+            stack.refund(charge, charge.cost);
+            charge.standing.remaining = charge.standing.remaining.saturating_add(charge.cost);
+            charge.paid = false;
+        }
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.give_back();
+    }
+}
+
+/// Waits until the charge is served, or `None` if its time runs out.
+async fn turn(stack: &Stack, charge: &Charge, place: Place) -> Option<Standing> {
+    let ledger = &stack.account(charge).ledger;
+    let deadline = place.deadline.saturating_add(OVERTIME);
+    let mut alarm = Alarm::new(&stack.clock);
+    poll_fn(|cx| {
+        loop {
+            let now = stack.clock.now();
+            let wake_at = match ledger.poll_turn(charge.key, place.id, now, cx.waker()) {
+                Turn::Served(standing) => return Poll::Ready(Some(standing)),
+                _ if now >= deadline => return Poll::Ready(None),
+                Turn::First { at } => at,
+                // It is woken when it comes first. This alarm is for those ahead not being
+                // polled, and backs off so that a stall does not wake a whole line over and over.
+                Turn::Behind if now < place.turn => place.turn,
+                Turn::Behind => now + (now - place.turn).max(TIMER_SLACK),
+            };
+            ready!(alarm.poll(wake_at.min(deadline), cx));
+        }
+    })
+    .await
+}
+
+impl Stack {
+    /// Decides, and waits if need be.
+    pub(crate) async fn acquire(
+        self: &Arc<Self>,
+        mut charges: Charges,
+        patience: Patience,
+    ) -> Result<(Charges, Decision), Rejection> {
+        let arrived = self.clock.now();
+        let now = match self.decide(&mut charges, || patience, arrived) {
+            Step::Admitted => arrived,
+            Step::Refused(rejection) => return Err(rejection),
+            Step::Queued(place) => {
+                let result;
+                (charges, result) =
+                    Waiting::new(self, charges, place, patience, arrived).finish().await;
+                result?;
+                self.clock.now()
+            }
+        };
+        let decision = self.decision(&charges, now, now.saturating_sub(arrived));
+        Ok((charges, decision))
+    }
+}

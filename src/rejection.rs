@@ -1,0 +1,115 @@
+//! Why a request was refused, in terms that hold for every protocol.
+
+use std::error::Error;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Why a request was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The quota is spent, or the wait for it would be too long.
+    RateLimited,
+    /// The key ran over its quota and is banned for a time.
+    Banned,
+    /// The request is larger than the limit can ever hold. Retrying does not help.
+    TooLarge,
+    /// Too many requests are in flight.
+    TooManyInFlight,
+    /// The queue has no room, or a more deserving request took this one's place.
+    QueueFull,
+    /// The request waited as long as it may.
+    TimedOut,
+    /// The request's key is missing, too long, or given twice with different values.
+    BadRequest,
+    /// The server is set up wrongly. The log names the remedy.
+    Misconfigured,
+}
+
+impl Reason {
+    pub(crate) fn text(self) -> &'static str {
+        match self {
+            Self::RateLimited => "rate limit exceeded",
+            Self::Banned => "banned for exceeding the rate limit",
+            Self::TooLarge => "the request is more than the limit ever allows",
+            Self::TooManyInFlight => "too many requests in flight",
+            Self::QueueFull => "too many requests are waiting",
+            Self::TimedOut => "the request waited too long for its turn",
+            Self::BadRequest => "the request has no usable key",
+            Self::Misconfigured => "the limiter is set up wrongly",
+        }
+    }
+
+    /// Whether a limit was reached, as opposed to a fault in the request or the server.
+    pub(crate) fn is_limiting(self) -> bool {
+        !matches!(self, Self::BadRequest | Self::Misconfigured)
+    }
+}
+
+/// A refused request.
+///
+/// HTTP refusals carry one in the response's extensions. Elsewhere it is the error. It converts
+/// to an axum response and to a tonic `Status`, so `?` works in a handler.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    limit: Arc<str>,
+    reason: Reason,
+    pub(crate) retry_after: Option<u64>,
+    pub(crate) detail: Option<Arc<str>>,
+    pub(crate) origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// Asked for by the application, which has already done some of the work.
+    Caller,
+    /// The request never reached the service, so outer layers refund it.
+    Layer,
+    Shadow,
+}
+
+impl Rejection {
+    pub(crate) fn new(limit: &Arc<str>, reason: Reason, retry_after: Option<u64>) -> Self {
+        Self { limit: limit.clone(), reason, retry_after, detail: None, origin: Origin::Caller }
+    }
+
+    /// The name of the limit that refused. Of several, the one with the longest wait.
+    pub fn limit(&self) -> &str {
+        &self.limit
+    }
+
+    /// Why it refused.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// How long to wait before trying again. `None` if waiting does not help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after.map(Duration::from_nanos)
+    }
+
+    /// Whether a limit in shadow mode only reports this, and the request went ahead.
+    pub fn is_shadow(&self) -> bool {
+        self.origin == Origin::Shadow
+    }
+
+    /// Finds the rejection behind an error that a client has wrapped, such as a tonic `Status`.
+    pub fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        std::iter::successors(Some(error), |error| (*error).source())
+            .find_map(|error| error.downcast_ref())
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cause = self.detail.as_deref().unwrap_or(self.reason.text());
+        write!(f, "refused by limit {:?}: {cause}", self.limit)?;
+        match self.retry_after() {
+            Some(wait) => write!(f, "; retry in {wait:?}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Error for Rejection {}

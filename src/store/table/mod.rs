@@ -1,0 +1,197 @@
+//! The one keyed table: sharded, capped, and swept by its own callers.
+
+mod evicted;
+mod slots;
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use evicted::Evicted;
+pub(crate) use slots::{Slot, Slots};
+
+use crate::clock::MILLISECOND;
+use crate::error::{ConfigError, require};
+use crate::sync::{Mutex, MutexGuard};
+
+pub(crate) const DEFAULT_MAX_KEYS: usize = 2_000_000;
+
+/// Growing, sweeping and evicting each work on one shard, so this many keep them short.
+const MAX_SHARDS: usize = 256;
+/// With fewer keys to a shard, chance would fill some shards long before the table is full.
+const MIN_KEYS_PER_SHARD: usize = 1_024;
+/// The time in which every shard is swept once.
+const SWEEP_CYCLE: u64 = 8_192 * MILLISECOND;
+
+/// What would be lost with a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Worth {
+    Expired,
+    /// Evicting it forgives this share of a quota, in 65,536ths.
+    Evictable {
+        spent: u32,
+        expires_at: u64,
+    },
+    /// If it is evicted, the table remembers when it recovers.
+    Throttled {
+        recovers_at: u64,
+    },
+    Pinned,
+}
+
+/// Tells a table about its values.
+pub(crate) trait Appraiser<V> {
+    fn worth(&self, value: &V, now: u64) -> Worth;
+
+    /// A quicker way to ask whether the worth is [`Worth::Expired`].
+    fn is_expired(&self, value: &V, now: u64) -> bool;
+}
+
+#[derive(Debug)]
+pub(crate) struct Table<V> {
+    shards: Box<[Padded<V>]>,
+    max_per_shard: usize,
+    next_sweep: AtomicU64,
+    sweeps: AtomicU64,
+    evictions: AtomicU64,
+}
+
+/// A cache line to each lock, so that threads on different shards do not slow each other.
+#[derive(Debug, Default)]
+#[repr(align(64))]
+struct Padded<V>(Mutex<Shard<V>>);
+
+#[derive(Debug, Default)]
+pub(crate) struct Shard<V> {
+    pub(crate) slots: Slots<V>,
+    latest: u64,
+    evicted: Option<Box<Evicted>>,
+}
+
+impl<V: Default> Shard<V> {
+    /// `now`, or the latest time that this shard has seen. Clocks are read before the lock is
+    /// taken and can step back, but values must never see that.
+    #[inline]
+    pub(crate) fn advance(&mut self, now: u64) -> u64 {
+        self.latest = self.latest.max(now);
+        self.latest
+    }
+
+    /// When a key that is not in the table recovers, if it was evicted while throttled.
+    pub(crate) fn recovers_at(&self, key: u64, now: u64) -> Option<u64> {
+        Some(self.evicted.as_ref()?.recovers_at(key)).filter(|time| *time > now)
+    }
+
+    pub(crate) fn forget_eviction(&mut self, key: u64, now: u64) {
+        if let (Some(_), Some(evicted)) = (self.recovers_at(key, now), &mut self.evicted) {
+            evicted.forget(key);
+        }
+    }
+
+    fn sweep(&mut self, appraiser: &impl Appraiser<V>) {
+        let now = self.latest;
+        self.slots.retain(|slot| !appraiser.is_expired(&slot.value, now));
+        self.evicted.take_if(|evicted| evicted.is_spent(now));
+    }
+
+    /// Evicts down to `target` keys, as far as they are not pinned. Keys seen since the last
+    /// eviction go last: otherwise a newcomer, which has always spent least, would be forgotten
+    /// before it could reach its quota.
+    fn evict(&mut self, target: usize, max_keys: usize, appraiser: &impl Appraiser<V>) -> u64 {
+        let (now, before) = (self.latest, self.slots.len());
+        let rank = |slot: &Slot<V>| {
+            let worth = appraiser.worth(&slot.value, now);
+            let proven = slot.is_repeated() && matches!(worth, Worth::Throttled { .. });
+            (worth != Worth::Pinned).then_some((slot.is_recent(), proven, worth, slot.key()))
+        };
+        let mut ranks: Vec<_> = self.slots.iter_mut().filter_map(|slot| rank(slot)).collect();
+        let Some(last) = before.saturating_sub(target).min(ranks.len()).checked_sub(1) else {
+            return 0;
+        };
+        let cut = *ranks.select_nth_unstable(last).1;
+        self.slots.retain(|slot| match rank(slot).filter(|rank| *rank <= cut) {
+            // One-off keys are left out: a flood of them would take every cell.
+            Some((_, true, Worth::Throttled { recovers_at }, key)) => {
+                let evicted = self.evicted.get_or_insert_with(|| Evicted::new(max_keys).into());
+                evicted.remember(key, recovers_at);
+                false
+            }
+            Some(_) => false,
+            None => {
+                slot.age();
+                true
+            }
+        });
+        (before - self.slots.len()) as u64
+    }
+}
+
+impl<V: Default> Table<V> {
+    pub(crate) fn new(max_keys: usize) -> Result<Self, ConfigError> {
+        require(
+            (1..=u32::MAX as usize).contains(&max_keys),
+            "max_keys must be from 1 to 4,294,967,295; the default is 2,000,000",
+        )?;
+        let shards = 1 << (max_keys / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS).ilog2();
+        Ok(Self {
+            shards: (0..shards).map(|_| Padded::default()).collect(),
+            max_per_shard: max_keys / shards,
+            next_sweep: AtomicU64::new(0),
+            sweeps: AtomicU64::new(0),
+            evictions: AtomicU64::new(0),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self, key: u64) -> MutexGuard<'_, Shard<V>> {
+        self.shards[key as usize & (self.shards.len() - 1)].0.lock()
+    }
+
+    /// Locks each shard in turn.
+    pub(crate) fn shards(&self) -> impl Iterator<Item = MutexGuard<'_, Shard<V>>> {
+        self.shards.iter().map(|shard| shard.0.lock())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.shards().map(|shard| shard.slots.len()).sum()
+    }
+
+    pub(crate) fn evictions(&self) -> u64 {
+        self.evictions.load(Relaxed)
+    }
+
+    /// Makes room for one more key. False if every key is pinned.
+    pub(crate) fn make_room(&self, shard: &mut Shard<V>, appraiser: &impl Appraiser<V>) -> bool {
+        let max = self.max_per_shard;
+        let at_cap = shard.slots.len() >= max;
+        if at_cap || shard.slots.is_full() {
+            shard.sweep(appraiser);
+        }
+        // An eighth at a time spreads the cost of ranking the shard over many newcomers.
+        let target = max - max.div_ceil(8);
+        if at_cap && shard.slots.len() > target {
+            self.evictions.fetch_add(shard.evict(target, max, appraiser), Relaxed);
+        }
+        shard.slots.len() < max
+    }
+
+    /// Sweeps the next shard if one is due, so that any traffic at all frees the whole table.
+    /// The caller must hold none of this table's locks.
+    #[inline]
+    pub(crate) fn tend(&self, now: u64, appraiser: &impl Appraiser<V>) {
+        let due = self.next_sweep.load(Relaxed);
+        if now >= due {
+            self.sweep_next(due, now, appraiser);
+        }
+    }
+
+    #[cold]
+    fn sweep_next(&self, due: u64, now: u64, appraiser: &impl Appraiser<V>) {
+        // After a lull, callers catch up on at most one cycle, a shard each.
+        let next =
+            due.max(now.saturating_sub(SWEEP_CYCLE)) + SWEEP_CYCLE / self.shards.len() as u64;
+        if self.next_sweep.compare_exchange(due, next, Relaxed, Relaxed).is_ok() {
+            let mut shard = self.lock(self.sweeps.fetch_add(1, Relaxed));
+            shard.advance(now);
+            shard.sweep(appraiser);
+        }
+    }
+}
