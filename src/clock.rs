@@ -76,7 +76,7 @@ impl Clock {
         Self { start: since_epoch(wall_time()), source: Source::Cpu(counter, origin) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn now(&self) -> u64 {
         let elapsed = match &self.source {
             Source::Tokio(origin) => nanos(tokio_time().saturating_duration_since(*origin)),

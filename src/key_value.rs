@@ -57,7 +57,7 @@ pub(crate) enum Kind {
 }
 
 impl KeyWriter {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new() -> Self {
         Self(SECRET.build_hasher())
     }
@@ -68,7 +68,7 @@ impl KeyWriter {
         self.0.write_u128((kind as u128) << 64 | u128::from(value));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn address(&mut self, address: IpAddr, ipv6_prefix: u8) {
         match address.to_canonical() {
             IpAddr::V4(address) => self.part(Kind::Ipv4, address.to_bits().into()),
@@ -80,14 +80,14 @@ impl KeyWriter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(&self) -> u64 {
         self.0.finish()
     }
 }
 
 /// The 64 bits that stand for a key in memory.
-#[inline]
+#[inline(always)]
 pub(crate) fn fingerprint(value: &(impl KeyValue + ?Sized)) -> u64 {
     let mut key = KeyWriter::new();
     value.write(&mut key);

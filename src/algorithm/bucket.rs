@@ -11,17 +11,17 @@ use crate::quota::Rate;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bucket(pub(crate) u128);
 
-#[inline]
+#[inline(always)]
 fn tick(rate: &Rate, time: u64) -> u128 {
     u128::from(time) * u128::from(rate.count)
 }
 
-#[inline]
+#[inline(always)]
 fn ticks_for(rate: &Rate, tokens: u64) -> u128 {
     u128::from(tokens) * u128::from(rate.period)
 }
 
-#[inline]
+#[inline(always)]
 fn div_ceil(ticks: u128, by: u64) -> u64 {
     // The wide division is a library call, and several times slower.
     match u64::try_from(ticks) {
@@ -44,23 +44,33 @@ impl Bucket {
         self.0 = tick(new, now) + missing;
     }
 
-    #[inline]
+    #[inline(always)]
+    fn short_of(&self, rate: &Rate, now: u64, cost: u64) -> u128 {
+        let wanted = self.missing(rate, now) + ticks_for(rate, cost);
+        wanted.saturating_sub(ticks_for(rate, rate.capacity))
+    }
+
+    #[inline(always)]
     pub(super) fn missing(&self, rate: &Rate, now: u64) -> u128 {
         self.0.saturating_sub(tick(rate, now))
     }
 }
 
 impl Count for Bucket {
-    #[inline]
+    #[inline(always)]
     fn earliest(&self, rate: &Rate, now: u64, cost: u64) -> u64 {
-        let wanted = self.missing(rate, now) + ticks_for(rate, cost);
-        match wanted.saturating_sub(ticks_for(rate, rate.capacity)) {
+        match self.short_of(rate, now, cost) {
             0 => now,
             short => now + div_ceil(short, rate.count),
         }
     }
 
-    #[inline]
+    #[inline(always)]
+    fn fits(&self, rate: &Rate, now: u64, cost: u64) -> bool {
+        self.short_of(rate, now, cost) == 0
+    }
+
+    #[inline(always)]
     fn charge(&mut self, rate: &Rate, now: u64, cost: u64) {
         const MAX_TICK: u128 = 1 << 125;
         self.0 = (self.0.max(tick(rate, now)) + ticks_for(rate, cost)).min(MAX_TICK);
@@ -71,13 +81,13 @@ impl Count for Bucket {
         self.0 = self.0.saturating_sub(ticks_for(rate, amount).min(still_owed));
     }
 
-    #[inline]
+    #[inline(always)]
     fn spent(&self, rate: &Rate, now: u64) -> u64 {
         div_ceil(self.missing(rate, now), rate.period).min(MAX_SPENT)
     }
 
-    #[inline]
-    fn fresh_at(&self, rate: &Rate) -> u64 {
-        div_ceil(self.0, rate.count)
+    #[inline(always)]
+    fn fresh_at(&self, rate: &Rate, now: u64) -> u64 {
+        now + div_ceil(self.missing(rate, now), rate.count)
     }
 }

@@ -137,7 +137,7 @@ impl Count for Log {
     }
 
     #[inline]
-    fn fresh_at(&self, rate: &Rate) -> u64 {
-        self.hits.back().map_or(0, |hit| hit.at + rate.period)
+    fn fresh_at(&self, rate: &Rate, now: u64) -> u64 {
+        self.hits.back().map_or(now, |hit| now.max(hit.at + rate.period))
     }
 }

@@ -19,6 +19,11 @@ pub(crate) trait Count {
     /// queue's, taken in instalments.
     fn earliest(&self, rate: &Rate, now: u64, cost: u64) -> u64;
 
+    #[inline(always)]
+    fn fits(&self, rate: &Rate, now: u64, cost: u64) -> bool {
+        self.earliest(rate, now, cost) <= now
+    }
+
     /// Spends `cost`, into debt if it does not fit.
     fn charge(&mut self, rate: &Rate, now: u64, cost: u64);
 
@@ -29,13 +34,13 @@ pub(crate) trait Count {
     /// What is spent, rounded up.
     fn spent(&self, rate: &Rate, now: u64) -> u64;
 
-    /// When nothing is spent any more.
-    fn fresh_at(&self, rate: &Rate) -> u64;
+    /// The first time from `now` on at which nothing is spent.
+    fn fresh_at(&self, rate: &Rate, now: u64) -> u64;
 
-    #[inline]
+    #[inline(always)]
     fn standing(&self, rate: &Rate, now: u64) -> Standing {
         let remaining = rate.capacity.saturating_sub(self.spent(rate, now));
-        let fresh_at = self.fresh_at(rate).max(now);
+        let fresh_at = self.fresh_at(rate, now);
         let renews_at = if remaining > 0 { fresh_at } else { self.earliest(rate, now, 1) };
         Standing { remaining, fresh_at, renews_at }
     }
@@ -89,8 +94,8 @@ impl Count for Counter {
     }
 
     #[inline]
-    fn fresh_at(&self, rate: &Rate) -> u64 {
-        each!(self, counter => counter.fresh_at(rate))
+    fn fresh_at(&self, rate: &Rate, now: u64) -> u64 {
+        each!(self, counter => counter.fresh_at(rate, now))
     }
 }
 
@@ -133,7 +138,7 @@ impl Counter {
         match self {
             // Sweeps ask this of every key, so it avoids the division in `fresh_at`.
             Self::Bucket(bucket) => bucket.missing(rate, now) == 0,
-            other => other.fresh_at(rate) <= now,
+            other => other.fresh_at(rate, now) == now,
         }
     }
 

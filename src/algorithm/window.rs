@@ -77,8 +77,8 @@ impl Count for Window {
     }
 
     #[inline]
-    fn fresh_at(&self, _: &Rate) -> u64 {
-        self.ends_at
+    fn fresh_at(&self, _: &Rate, now: u64) -> u64 {
+        self.ends_at.max(now)
     }
 }
 

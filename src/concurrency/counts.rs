@@ -100,7 +100,7 @@ impl Counts {
 
     /// Takes the claim's weight from both limits or from neither, and returns a serial number.
     /// While there are waiters, it succeeds only `for_waiter`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&self, claim: &Claim, for_waiter: bool) -> Result<u64, Blocked> {
         match self.keys.as_ref().zip(claim.key) {
             Some((keys, key)) => self.take_keyed(keys, key, claim, for_waiter),
@@ -133,7 +133,7 @@ impl Counts {
         Ok(serial)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_total(&self, weight: u32, for_waiter: bool) -> Result<u64, Blocked> {
         let limit = self.limit.load(Relaxed);
         let taken = self.word.fetch_update(AcqRel, Acquire, |word| {
@@ -144,17 +144,21 @@ impl Counts {
         taken.map(|word| word / ONE_TAKE).map_err(|_| Blocked { by_key: false, limit })
     }
 
+    fn give_keyed(keys: &Table<u32>, key: u64, weight: u32) {
+        let mut shard = keys.lock(key);
+        if let Some(slot) = shard.slots.get(key) {
+            slot.value -= weight;
+            if slot.value == 0 {
+                shard.slots.remove(key);
+            }
+        }
+    }
+
     /// Returns what was taken. True if there are waiters to hand it to.
     #[inline]
     pub(super) fn give(&self, key: Option<u64>, weight: u32) -> bool {
         if let Some((keys, key)) = self.keys.as_ref().zip(key) {
-            let mut shard = keys.lock(key);
-            if let Some(slot) = shard.slots.get(key) {
-                slot.value -= weight;
-                if slot.value == 0 {
-                    shard.slots.remove(key);
-                }
-            }
+            Self::give_keyed(keys, key, weight);
         }
         self.word.fetch_sub(weight.into(), AcqRel) & HAS_WAITERS != 0
     }

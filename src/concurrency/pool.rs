@@ -61,6 +61,13 @@ pub(crate) struct Queued {
 }
 
 impl Pool {
+    /// One permit of the total, if it is free and nobody waits.
+    #[inline(always)]
+    pub(crate) fn try_take_one(self: &Arc<Self>) -> Option<Permit> {
+        let claim = Claim::default();
+        self.counts.take(&claim, false).ok().map(|serial| self.permit(&claim, serial))
+    }
+
     #[inline]
     pub(crate) fn acquire(self: &Arc<Self>, claim: &Claim, bounds: &QueueBounds) -> Acquired {
         match self.counts.take(claim, false) {
@@ -105,7 +112,7 @@ impl Pool {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn permit(self: &Arc<Self>, claim: &Claim, serial: u64) -> Permit {
         let is_brief = (1..BRIEF).contains(&self.mean_hold.load(Relaxed));
         let timed = !is_brief || serial.is_multiple_of(TIMED_ONE_IN);

@@ -10,7 +10,7 @@ use tower_layer::Layer;
 
 use super::blocking::{BlockingLayer, NEEDS_THE_REQUEST, Reserve};
 use super::builder::{Buildable, Builder};
-use super::gate::{Common, Entry, Gate, Refusal, Ticket};
+use super::gate::{Common, Entry, Gate, Glance, Refusal, Ticket};
 use super::{Gated, Outbound};
 use crate::clock::{Clock, SECOND};
 use crate::concurrency::{
@@ -20,7 +20,7 @@ use crate::concurrency::{
 use crate::error::{ConfigError, or_panic, require};
 use crate::key_value::KeyWriter;
 use crate::policy::{Choice, Chooser, Key, Miss, Plans, Reader};
-use crate::protocol::{Hold, Outcome, Reply, as_http_mut};
+use crate::protocol::{Hold, Outcome, Reply, as_http, as_http_mut};
 use crate::rejection::Rejection;
 
 /// The service that a [`ConcurrencyLimitLayer`] makes.
@@ -49,6 +49,8 @@ struct ConcurrencyGate<R> {
     readers: Readers<R>,
     common: Common<R>,
     looks_up: bool,
+    /// Whether every request makes the same claim.
+    is_blind: bool,
 }
 
 struct Readers<R> {
@@ -115,13 +117,7 @@ impl<R: 'static> ConcurrencyLimitLayer<R> {
     ///
     /// It fails if the limit needs to see the request, which `poll_ready` cannot.
     pub fn blocking(self) -> Result<BlockingLayer<Self>, ConfigError> {
-        let ConcurrencyGate { readers, common, limiter, .. } = &*self.0;
-        let is_blind = readers.per_key.is_none()
-            && readers.weight.is_none()
-            && common.exempt.is_empty()
-            && common.priority.is_none()
-            && !limiter.has_shadows();
-        require(is_blind, NEEDS_THE_REQUEST).map(|()| BlockingLayer(self))
+        require(self.0.is_blind, NEEDS_THE_REQUEST).map(|()| BlockingLayer(self))
     }
 }
 
@@ -208,7 +204,12 @@ impl<R: 'static> Buildable for ConcurrencyLimitLayer<R> {
         let looks_up = (readers.per_key.iter())
             .any(|(key, plans)| key.lookups.len() + plans.lookups().len() > 0);
         let limiter = limiter.clock(clock).build()?;
-        Ok(Self(Arc::new(ConcurrencyGate { limiter, readers, common, looks_up })))
+        let is_blind = readers.per_key.is_none()
+            && readers.weight.is_none()
+            && common.exempt.is_empty()
+            && common.priority.is_none()
+            && !limiter.has_shadows();
+        Ok(Self(Arc::new(ConcurrencyGate { limiter, readers, common, looks_up, is_blind })))
     }
 }
 
@@ -279,7 +280,7 @@ impl<R: 'static> ConcurrencyGate<R> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn ticket(&self, permit: Permit) -> ConcurrencyTicket {
         ConcurrencyTicket(Held::Own(permit), self.readers.releases_at_head)
     }
@@ -293,9 +294,13 @@ impl<R: 'static> ConcurrencyGate<R> {
 /// The request's [`UpgradePermit`], made if need be, if it asks for an upgrade.
 #[inline]
 fn upgrade_permit<R: 'static>(head: &mut R) -> Option<&mut UpgradePermit> {
-    let head = as_http_mut(head)?;
-    let is_upgrade = head.method == Method::CONNECT || head.headers.contains_key(UPGRADE);
-    is_upgrade.then(|| head.extensions.get_or_insert_default())
+    let head = as_http_mut(head).filter(|head| asks_for_upgrade(head))?;
+    Some(head.extensions.get_or_insert_default())
+}
+
+#[inline(always)]
+fn asks_for_upgrade(head: &Parts) -> bool {
+    head.method == Method::CONNECT || head.headers.contains_key(UPGRADE)
 }
 
 impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
@@ -308,8 +313,16 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
         &self.0.common
     }
 
+    #[inline(always)]
+    fn wave_through(&self, head: &R) -> Result<ConcurrencyTicket, Option<Glance>> {
+        if !self.0.is_blind || as_http(head).is_some_and(asks_for_upgrade) {
+            return Err(None);
+        }
+        self.0.limiter.pool.try_take_one().map(|permit| self.0.ticket(permit)).ok_or(None)
+    }
+
     #[inline]
-    fn enter(&self, head: &mut R) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
+    fn enter(&self, head: &mut R, _: Option<Glance>) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
         if self.0.common.is_exempt(head) {
             // The handler asks for it whether or not the request counts.
             upgrade_permit(head);
@@ -352,7 +365,7 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
 
 impl<R: Send + 'static> Reserve for ConcurrencyLimitLayer<R> {
     fn try_reserve(&self) -> Option<ConcurrencyTicket> {
-        self.0.limiter.try_acquire(&()).ok().map(|permit| self.0.ticket(permit))
+        self.0.limiter.pool.try_take_one().map(|permit| self.0.ticket(permit))
     }
 
     async fn reserve(self) -> ConcurrencyTicket {
@@ -388,7 +401,7 @@ impl Ticket for ConcurrencyTicket {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold(self, reply: &Reply<'_>) -> Hold {
         if reply.is_refusal() {
             self.finish(Outcome::Refused);

@@ -83,7 +83,7 @@ where
     L: Gate,
     L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
 {
-    #[inline]
+    #[inline(always)]
     pub(super) fn called(future: S::Future, ticket: Option<L::Ticket>) -> Self {
         Self { state: State::Called { future, ticket } }
     }
@@ -110,6 +110,7 @@ where
     }
 
     /// Waits for the turn, then for the inner service, and gives the state that follows.
+    #[inline(never)]
     fn poll_waiting(
         waiting: &mut Waiting<S, L, Rest<S, L, Req>>,
         cx: &mut Context<'_>,
@@ -146,10 +147,10 @@ where
 {
     type Output = Output<S, L, Req>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         loop {
-            let next = match self.as_mut().project().state.project() {
+            match self.as_mut().project().state.project() {
                 StateProjection::Called { future, ticket } => {
                     let result = ready!(future.poll(cx));
                     return Poll::Ready(L::Transport::respond(result, ticket.take()));
@@ -157,9 +158,11 @@ where
                 StateProjection::Done { output } => {
                     return Poll::Ready(output.take().expect("polled after completion"));
                 }
-                StateProjection::Waiting { waiting } => ready!(Self::poll_waiting(waiting, cx)),
-            };
-            self.set(next);
+                StateProjection::Waiting { waiting } => {
+                    let next = ready!(Self::poll_waiting(waiting, cx));
+                    self.set(next);
+                }
+            }
         }
     }
 }

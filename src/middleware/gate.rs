@@ -23,13 +23,31 @@ pub trait Gate: Clone + Send + Sync + 'static {
 
     fn common(&self) -> &Common<Self::Head>;
 
-    fn enter(&self, head: &mut Self::Head) -> Entry<Self::Ticket, Self::Wait>;
+    /// Admits a request that needs no more than a look, so that the common case moves few bytes.
+    /// Otherwise it changes nothing, and passes what it found out on to [`Gate::enter`].
+    #[inline(always)]
+    fn wave_through(&self, _head: &Self::Head) -> Result<Self::Ticket, Option<Glance>> {
+        Err(None)
+    }
+
+    fn enter(
+        &self,
+        head: &mut Self::Head,
+        glance: Option<Glance>,
+    ) -> Entry<Self::Ticket, Self::Wait>;
 
     fn wait(
         &self,
         wait: Self::Wait,
         head: &mut Self::Head,
     ) -> impl Future<Output = Result<Self::Ticket, Refusal>> + Send;
+}
+
+/// What a first look at a request found: it is not exempt, and has this key at this time.
+#[derive(Clone, Copy, Debug)]
+pub struct Glance {
+    pub(super) key: u64,
+    pub(super) now: u64,
 }
 
 #[derive(Debug)]

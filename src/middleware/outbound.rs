@@ -6,7 +6,7 @@ use http::request::Parts;
 use tower_layer::Layer;
 
 use super::Gated;
-use super::gate::{Common, Entry, Gate, Refusal};
+use super::gate::{Common, Entry, Gate, Glance, Refusal};
 use super::transport::Client;
 
 /// The layer `L` in front of an HTTP or gRPC client. Its `outbound` method makes one.
@@ -41,8 +41,12 @@ impl<L: Gate<Head = Parts>> Gate for Outbound<L> {
         self.0.common()
     }
 
-    fn enter(&self, head: &mut Parts) -> Entry<L::Ticket, L::Wait> {
-        self.0.enter(head)
+    fn wave_through(&self, head: &Parts) -> Result<L::Ticket, Option<Glance>> {
+        self.0.wave_through(head)
+    }
+
+    fn enter(&self, head: &mut Parts, glance: Option<Glance>) -> Entry<L::Ticket, L::Wait> {
+        self.0.enter(head, glance)
     }
 
     fn wait(

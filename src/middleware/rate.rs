@@ -4,14 +4,17 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 use http::request::Parts;
+use smallvec::smallvec;
 use tower_layer::Layer;
 
 use super::blocking::{BlockingLayer, NEEDS_THE_REQUEST, Reserve};
 use super::builder::{Buildable, Builder};
-use super::gate::{Common, Entry, Gate, Refusal, Ticket};
+use super::gate::{Common, Entry, Gate, Glance, Refusal, Ticket};
 use super::{Gated, Outbound};
+use crate::algorithm::Standing;
 use crate::clock::{Clock, FOREVER, SECOND};
 use crate::error::{ConfigError, or_panic, require};
+use crate::key_value::KeyWriter;
 use crate::policy::{Given, Key, Limit, RatePolicy};
 use crate::protocol::{Hold, Outcome, QuotaHeaders, Reply, as_http, as_http_mut, grpc};
 use crate::quota::Quota;
@@ -179,12 +182,22 @@ impl<R: Send + 'static> RateLimitLayer<R> {
     #[inline]
     fn decide(&self, head: &mut R) -> Entry<RateTicket<R>, RateWait> {
         let RateGate { policy, common, .. } = &*self.0;
-        let now = policy.stack.clock.now();
         let (given, mut charges) = (Given::alone(common.priority(head)), Charges::new());
-        if let Err(rejection) = policy.charges(head, given, &mut charges) {
-            return Entry::Refused(rejection.into());
+        match policy.charges(head, given, &mut charges) {
+            Ok(()) => self.charge(head, charges, policy.stack.clock.now()),
+            Err(rejection) => Entry::Refused(rejection.into()),
         }
-        match policy.stack.decide(&mut charges, || patience(head), now) {
+    }
+
+    #[inline]
+    fn charge(
+        &self,
+        head: &mut R,
+        mut charges: Charges,
+        now: u64,
+    ) -> Entry<RateTicket<R>, RateWait> {
+        let policy = &self.0.policy;
+        match policy.stack.decide(&mut charges, patience(head), now) {
             Step::Admitted => Entry::Now(self.admit(head, charges, now, 0)),
             Step::Refused(rejection) => {
                 Entry::Refused(self.refusal(head, &charges, rejection, now))
@@ -200,7 +213,12 @@ impl<R: Send + 'static> RateLimitLayer<R> {
     fn admit(&self, head: &mut R, mut charges: Charges, now: u64, waited: u64) -> RateTicket<R> {
         let meter =
             if self.0.is_plain { None } else { self.report(head, &mut charges, now, waited) };
-        RateTicket { gate: self.0.clone(), charges, now, meter }
+        self.ticket(charges, meter, now)
+    }
+
+    #[inline]
+    fn ticket(&self, charges: Charges, meter: Option<Meter>, now: u64) -> RateTicket<R> {
+        RateTicket { gate: self.0.clone(), paid: Paid::Itemised(Box::new((charges, meter))), now }
     }
 
     /// Asks the shadow limits, and leaves on the request what the handler asked for.
@@ -239,9 +257,27 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
         &self.0.common
     }
 
+    #[inline(always)]
+    fn wave_through(&self, head: &R) -> Result<RateTicket<R>, Option<Glance>> {
+        let RateGate { policy, common, is_plain, .. } = &*self.0;
+        let (account, key) = policy.lone_limit().filter(|_| *is_plain).ok_or(None)?;
+        if common.is_exempt(head) {
+            return Err(None);
+        }
+        let now = policy.stack.clock.now();
+        let key = match key {
+            Some(key) => key.of(head, KeyWriter::new()).map_err(|_| None)?,
+            None => 0,
+        };
+        let standing = account.ledger.try_charge(key, 1, now).ok_or(Some(Glance { key, now }))?;
+        Ok(RateTicket { gate: self.0.clone(), paid: Paid::One { key, standing }, now })
+    }
+
     #[inline]
-    fn enter(&self, head: &mut R) -> Entry<RateTicket<R>, RateWait> {
-        if self.0.common.is_exempt(head) {
+    fn enter(&self, head: &mut R, glance: Option<Glance>) -> Entry<RateTicket<R>, RateWait> {
+        if let Some(Glance { key, now }) = glance {
+            self.charge(head, smallvec![Charge::new(key, 1, None)], now)
+        } else if self.0.common.is_exempt(head) {
             Entry::Now(self.admit(head, Charges::new(), 0, 0))
         } else if self.0.policy.looks_up {
             Entry::Later(RateWait(None))
@@ -277,13 +313,8 @@ impl<R: Send + 'static> Reserve for RateLimitLayer<R> {
     fn try_reserve(&self) -> Option<RateTicket<R>> {
         let policy = &self.0.policy;
         let (mut charges, now) = (policy.blind_charges()?, policy.stack.clock.now());
-        let step = policy.stack.decide(&mut charges, || Patience::Exactly(0), now);
-        matches!(step, Step::Admitted).then(|| RateTicket {
-            gate: self.0.clone(),
-            charges,
-            now,
-            meter: None,
-        })
+        let step = policy.stack.decide(&mut charges, Patience::Exactly(0), now);
+        matches!(step, Step::Admitted).then(|| self.ticket(charges, None, now))
     }
 
     async fn reserve(self) -> RateTicket<R> {
@@ -292,12 +323,7 @@ impl<R: Send + 'static> Reserve for RateLimitLayer<R> {
             let charges = self.0.policy.blind_charges().unwrap_or_default();
             let wait = match stack.acquire(charges, Patience::Exactly(FOREVER)).await {
                 Ok((charges, _)) => {
-                    return RateTicket {
-                        gate: self.0.clone(),
-                        charges,
-                        now: stack.clock.now(),
-                        meter: None,
-                    };
+                    return self.ticket(charges, None, stack.clock.now());
                 }
                 // A full line, a ban, or a quota of zero that may yet be raised.
                 Err(rejection) => {
@@ -312,34 +338,56 @@ impl<R: Send + 'static> Reserve for RateLimitLayer<R> {
 /// The charges of an admitted request, kept for its headers and for refunds.
 pub struct RateTicket<R> {
     gate: Arc<RateGate<R>>,
-    charges: Charges,
+    paid: Paid,
     now: u64,
-    meter: Option<Meter>,
+}
+
+/// Tickets are moved several times, so the common one is small and the rest are boxed.
+enum Paid {
+    One { key: u64, standing: Standing },
+    Itemised(Box<(Charges, Option<Meter>)>),
+}
+
+impl<R> RateTicket<R> {
+    #[inline(always)]
+    fn with_charges(&self, read: impl FnOnce(&[Charge])) {
+        match self.paid {
+            Paid::One { key, standing } => {
+                read(&[Charge { paid: true, standing, ..Charge::new(key, 1, None) }])
+            }
+            Paid::Itemised(ref items) => read(&items.0),
+        }
+    }
+
+    #[inline(always)]
+    fn meter(&self) -> Option<&Meter> {
+        if let Paid::Itemised(items) = &self.paid { items.1.as_ref() } else { None }
+    }
 }
 
 impl<R: 'static> Ticket for RateTicket<R> {
-    #[inline]
+    #[inline(always)]
     fn annotate(&self, headers: &mut HeaderMap) {
-        self.gate.headers.write(
-            headers,
-            self.gate.policy.header_items(&self.charges),
-            self.now,
-            None,
-        );
+        let RateGate { policy, headers: style, .. } = &*self.gate;
+        if *style != QuotaHeaders::None {
+            self.with_charges(|charges| {
+                style.write(headers, policy.header_items(charges), self.now, None)
+            });
+        }
     }
 
     fn finish(self, outcome: Outcome) {
-        self.gate.policy.refund_uncounted(&self.charges, outcome);
-        if let Some(meter) = self.meter.filter(|_| outcome != Outcome::Refused) {
+        self.with_charges(|charges| self.gate.policy.refund_uncounted(charges, outcome));
+        if let Some(meter) = self.meter().filter(|_| outcome != Outcome::Refused) {
             meter.settle();
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn hold(self, reply: &Reply<'_>) -> Hold {
-        if reply.is_refusal() || (self.gate.policy.counts_outcomes && self.meter.is_none()) {
+        if reply.is_refusal() || (self.gate.policy.counts_outcomes && self.meter().is_none()) {
             Hold::until_outcome(reply, |outcome| self.finish(outcome))
-        } else if self.meter.is_some() {
+        } else if self.meter().is_some() {
             Hold::until_end(reply, |outcome| self.finish(outcome))
         } else {
             Hold::default()

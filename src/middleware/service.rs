@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use tower_service::Service;
 
 use super::future::{ResponseFuture, refuse};
-use super::gate::{Entry, Gate};
+use super::gate::{Entry, Gate, Glance};
 use super::transport::Transport;
 
 /// The service that the layer `L` makes of `S`.
@@ -54,10 +54,32 @@ where
         self.inner.poll_ready(cx).map_err(L::Transport::error)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
+        let (head, rest) = L::Transport::split(request);
+        match self.gate.wave_through(&head) {
+            Ok(ticket) => ResponseFuture::called(
+                self.inner.call(L::Transport::join(head, rest)),
+                Some(ticket),
+            ),
+            Err(glance) => self.call_in_full(L::Transport::join(head, rest), glance),
+        }
+    }
+}
+
+impl<S: Clone, L: Gate> Gated<S, L> {
+    #[inline(never)]
+    fn call_in_full<Req>(
+        &mut self,
+        request: Req,
+        glance: Option<Glance>,
+    ) -> ResponseFuture<S, L, Req>
+    where
+        S: Service<Req>,
+        L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
+    {
         let (mut head, rest) = L::Transport::split(request);
-        match self.gate.enter(&mut head) {
+        match self.gate.enter(&mut head, glance) {
             Entry::Now(ticket) => ResponseFuture::called(
                 self.inner.call(L::Transport::join(head, rest)),
                 Some(ticket),

@@ -39,13 +39,17 @@ pub trait Transport<Req, Res, Err> {
     ) -> Result<Self::Response, Self::Error>;
 }
 
-#[inline]
+#[inline(always)]
 fn with_ticket<B: Body>(
     response: Response<B>,
     ticket: Option<impl Ticket>,
 ) -> Response<ResponseBody<B>> {
-    let hold = ticket.map_or_else(Hold::default, |ticket| ticket.hold(&Reply::of(&response)));
-    response.map(|body| ResponseBody::inner(body, hold))
+    let hold = match ticket {
+        Some(ticket) => ticket.hold(&Reply::of(&response)),
+        None => Hold::default(),
+    };
+    let (head, body) = response.into_parts();
+    Response::from_parts(head, ResponseBody::inner(body, hold))
 }
 
 fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
@@ -63,12 +67,12 @@ impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Pa
     type Response = Response<ResponseBody<B>>;
     type Error = Err;
 
-    #[inline]
+    #[inline(always)]
     fn split(request: Request<ReqBody>) -> (Parts, ReqBody) {
         request.into_parts()
     }
 
-    #[inline]
+    #[inline(always)]
     fn join(head: Parts, body: ReqBody) -> Request<ReqBody> {
         Request::from_parts(head, body)
     }
@@ -77,7 +81,7 @@ impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Pa
         error
     }
 
-    #[inline]
+    #[inline(always)]
     fn refuse(
         refusal: Refusal,
         head: &Parts,
@@ -87,7 +91,7 @@ impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Pa
         Ok(response.map(ResponseBody::refusal))
     }
 
-    #[inline]
+    #[inline(always)]
     fn respond(
         result: Result<Response<B>, Err>,
         ticket: Option<impl Ticket>,
@@ -171,7 +175,7 @@ impl<R, Res, Err: Into<BoxError>> Transport<R, Res, Err> for R {
         Err(refusal.rejection.into())
     }
 
-    #[inline]
+    #[inline(always)]
     fn respond(result: Result<Res, Err>, ticket: Option<impl Ticket>) -> Result<Res, BoxError> {
         match result {
             Ok(response) => {

@@ -185,7 +185,7 @@ impl<R: 'static> Key<R> {
     }
 
     /// The fingerprint of the request's key. Never [`Miss::Absent`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(&self, request: &R, mut writer: KeyWriter) -> Result<u64, Miss> {
         match (self.read)(request, &mut writer) {
             Ok(()) | Err(Miss::Absent) => Ok(writer.finish()),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::limit::Readers;
-use super::{Choice, Chooser, Limit, Lookup, Miss};
+use super::{Choice, Chooser, Key, Limit, Lookup, Miss};
 use crate::clock::Clock;
 use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, require};
@@ -25,6 +25,8 @@ pub(crate) struct RatePolicy<R> {
     pub(crate) has_shadows: bool,
     pub(crate) is_metered: bool,
     pub(crate) counts_outcomes: bool,
+    /// Whether there is one limit, and all that it asks of a request is its key.
+    is_lone: bool,
 }
 
 /// One limit's way from a request to a charge.
@@ -142,6 +144,11 @@ impl<R: 'static> Rule<R> {
         Ok(charge)
     }
 
+    fn needs_only_a_key(&self) -> bool {
+        let Readers { when, cost, .. } = &self.readers;
+        when.is_empty() && cost.is_none() && self.chooser.is_fixed() && self.floors.is_none()
+    }
+
     fn lookups(&self) -> impl Iterator<Item = &Lookup<R>> {
         self.readers.key.iter().flat_map(|key| &key.lookups).chain(self.chooser.lookups())
     }
@@ -170,6 +177,7 @@ impl<R: 'static> RatePolicy<R> {
             accounts.push(account.into());
         }
         Ok(Self {
+            is_lone: matches!(&*rules, [rule] if rule.needs_only_a_key() && rule.lookups().count() == 0),
             looks_up: rules.iter().any(|rule| rule.lookups().next().is_some()),
             has_shadows: accounts.iter().any(|account| account.shadow),
             is_metered: accounts.iter().any(|account| account.metered),
@@ -177,6 +185,13 @@ impl<R: 'static> RatePolicy<R> {
             stack: Arc::new(Stack { accounts: accounts.into(), clock }),
             rules: rules.into(),
         })
+    }
+
+    /// The one limit and its key, if each request costs it 1 under its home quota.
+    #[inline(always)]
+    pub(crate) fn lone_limit(&self) -> Option<(&Account, Option<&Key<R>>)> {
+        let (account, rule) = self.stack.accounts.first().zip(self.rules.first())?;
+        (self.is_lone && account.quota.is_home()).then_some((account, rule.readers.key.as_ref()))
     }
 
     /// Runs the async work of the limits that apply.
@@ -215,14 +230,7 @@ impl<R: 'static> RatePolicy<R> {
 
     /// The charges of a request that is not there yet, if no limit needs to see it.
     pub(crate) fn blind_charges(&self) -> Option<Charges> {
-        let is_blind = |rule: &Rule<R>| {
-            let Readers { key, when, cost, .. } = &rule.readers;
-            key.is_none()
-                && when.is_empty()
-                && cost.is_none()
-                && rule.chooser.is_fixed()
-                && rule.floors.is_none()
-        };
+        let is_blind = |rule: &Rule<R>| rule.readers.key.is_none() && rule.needs_only_a_key();
         let charges = (0..).zip(&self.stack.accounts).filter_map(|(limit, account)| {
             let charge = Charge { limit, ..Charge::new(0, 1, account.quota.get()) };
             (!account.ledger.terms(&charge).unlimited).then_some(charge)

@@ -126,7 +126,7 @@ impl ClientIp {
     }
 
     /// The request's client address. `None` if the server did not record its peer.
-    #[inline]
+    #[inline(always)]
     pub fn of(&self, request: &Parts) -> Option<IpAddr> {
         match self.trust {
             Trust::Nobody => Some(peer(&request.extensions)?.to_canonical()),
@@ -195,7 +195,7 @@ impl ClientIp {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn peer(extensions: &Extensions) -> Option<IpAddr> {
     #[cfg(feature = "axum")]
     if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {

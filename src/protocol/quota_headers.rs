@@ -1,7 +1,9 @@
 //! The headers that tell a client its quota.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
 use http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
 use super::answer::whole_seconds;
 use crate::algorithm::Standing;
@@ -48,16 +50,21 @@ pub(crate) struct Item<'a> {
     pub(crate) standing: Standing,
 }
 
-#[derive(Default)]
-struct Text(SmallVec<[u8; 128]>);
+/// A header value in the making.
+struct Text(Vec<u8>);
 
 impl Text {
-    #[inline]
+    #[inline(always)]
+    fn new() -> Self {
+        Self(Vec::with_capacity(48))
+    }
+
+    #[inline(always)]
     fn push(&mut self, text: &str) {
         self.0.extend_from_slice(text.as_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_item(&mut self, label: &Label) {
         if !self.0.is_empty() {
             self.push(", ");
@@ -65,17 +72,17 @@ impl Text {
         self.push(&label.quoted);
     }
 
-    #[inline]
-    fn parameter(&mut self, name: &str, value: u64) {
-        self.push(name);
+    #[inline(always)]
+    fn parameter(&mut self, name: &[u8; 3], value: u64) {
+        self.0.extend_from_slice(name);
         self.push(itoa::Buffer::new().format(value.min(MAX_COUNT)));
     }
 
     fn policy(&mut self, label: &Label, terms: &Terms) {
         let (count, seconds) = terms.in_whole_seconds();
         self.start_item(label);
-        self.parameter(";q=", count);
-        self.parameter(";w=", seconds);
+        self.parameter(b";q=", count);
+        self.parameter(b";w=", seconds);
     }
 
     #[inline]
@@ -84,12 +91,23 @@ impl Text {
     }
 }
 
+/// A static value is copied without a reference count for threads to contend on. Only so many are
+/// made, as they are never freed.
+fn intern(value: HeaderValue) -> HeaderValue {
+    static KNOWN: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let (Ok(mut known), Ok(text)) = (KNOWN.lock(), value.to_str()) else { return value };
+    if known.len() < 256 && !known.contains(text) {
+        known.insert(text.to_owned().leak());
+    }
+    known.get(text).map_or_else(|| value.clone(), |text| HeaderValue::from_static(text))
+}
+
 impl Label {
     pub(crate) fn new(name: &str, home: &Terms) -> Self {
         let label = Self { quoted: format!("\"{name}\"").into(), home_policy: None };
-        let mut policy = Text::default();
+        let mut policy = Text::new();
         policy.policy(&label, home);
-        Self { home_policy: policy.value(), ..label }
+        Self { home_policy: policy.value().map(intern), ..label }
     }
 
     fn is(&self, name: &str) -> bool {
@@ -108,8 +126,8 @@ impl QuotaHeaders {
         refusal: Option<&Rejection>,
     ) {
         match self {
-            Self::Ietf => write_ietf(headers, [";r=", ";t="], items, now, refusal),
-            Self::IetfDraft12 => write_ietf(headers, [";a=", ";w="], items, now, refusal),
+            Self::Ietf => write_ietf(headers, [b";r=", b";t="], items, now, refusal),
+            Self::IetfDraft12 => write_ietf(headers, [b";a=", b";w="], items, now, refusal),
             Self::Legacy => write_legacy(headers, items, refusal),
             Self::None => {}
         }
@@ -119,12 +137,12 @@ impl QuotaHeaders {
 #[inline]
 fn write_ietf<'a>(
     headers: &mut HeaderMap,
-    [remaining, window]: [&str; 2],
+    [remaining, window]: [&[u8; 3]; 2],
     items: impl Iterator<Item = Item<'a>> + Clone,
     now: u64,
     refusal: Option<&Rejection>,
 ) {
-    let (mut state, mut count, mut ready_made) = (Text::default(), 0, None);
+    let (mut state, mut count, mut ready_made) = (Text::new(), 0, None);
     for item in items.clone() {
         state.start_item(item.label);
         state.parameter(remaining, item.standing.remaining);
@@ -146,7 +164,7 @@ fn write_ietf<'a>(
         (0, _) => return,
         (1, Some(policy)) => Some(policy.clone()),
         _ => {
-            let mut policy = Text::default();
+            let mut policy = Text::new();
             items.for_each(|item| policy.policy(item.label, item.terms));
             policy.value()
         }

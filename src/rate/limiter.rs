@@ -76,13 +76,13 @@ impl RateLimiter {
     }
 
     /// Charges 1 if it fits now.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self, key: &(impl KeyValue + ?Sized)) -> Decision {
         self.check_n(key, 1)
     }
 
     /// Charges `cost` if all of it fits now.
-    #[inline]
+    #[inline(always)]
     pub fn check_n(&self, key: &(impl KeyValue + ?Sized), cost: u64) -> Decision {
         let (now, key) = (self.stack.clock.now(), fingerprint(key));
         if self.account.quota.is_home()

@@ -83,30 +83,7 @@ impl Stack {
     }
 
     /// Decides on the charges that are not paid yet, except those of shadow limits.
-    #[inline]
-    pub(crate) fn decide(
-        &self,
-        charges: &mut [Charge],
-        patience: impl FnOnce() -> Patience,
-        now: u64,
-    ) -> Step {
-        if let [charge @ Charge { terms: None, floor: 0, paid: false, .. }] = charges
-            && let account = self.account(charge)
-            && !account.shadow
-            && let Some(standing) = account.ledger.try_charge(charge.key, charge.cost, now)
-        {
-            (charge.standing, charge.paid) = (standing, true);
-            return Step::Admitted;
-        }
-        self.decide_in_full(charges, patience(), now)
-    }
-
-    pub(super) fn decide_in_full(
-        &self,
-        charges: &mut [Charge],
-        patience: Patience,
-        now: u64,
-    ) -> Step {
+    pub(crate) fn decide(&self, charges: &mut [Charge], patience: Patience, now: u64) -> Step {
         let mut tally = Tally::default();
         self.ask(charges, patience, now, &mut tally);
         if let Some((retry_at, limit, reason)) = tally.standing_refusal() {

@@ -65,7 +65,7 @@ impl Waiting {
             };
             (charge.standing, charge.paid, self.place) = (standing, true, None);
             let patience = self.patience.after(now.saturating_sub(self.arrived));
-            match self.stack.decide_in_full(&mut self.charges, patience, now) {
+            match self.stack.decide(&mut self.charges, patience, now) {
                 Step::Admitted => {}
                 Step::Refused(rejection) => result = Err(rejection),
                 Step::Queued(place) => self.place = Some(place),
@@ -128,7 +128,7 @@ impl Stack {
         patience: Patience,
     ) -> Result<(Charges, Decision), Rejection> {
         let arrived = self.clock.now();
-        let now = match self.decide(&mut charges, || patience, arrived) {
+        let now = match self.decide(&mut charges, patience, arrived) {
             Step::Admitted => arrived,
             Step::Refused(rejection) => return Err(rejection),
             Step::Queued(place) => {

@@ -32,17 +32,18 @@ fn split(bits: u128) -> Option<(u32, u64)> {
     Some((u32::try_from(bits >> 64).ok()?, bits as u64))
 }
 
-#[inline]
+#[inline(always)]
 fn charge_if_it_fits(
     counter: &mut impl Count,
     rate: &Rate,
     now: u64,
     cost: u64,
 ) -> Option<Standing> {
-    (counter.earliest(rate, now, cost) <= now).then(|| {
-        counter.charge(rate, now, cost);
-        counter.standing(rate, now)
-    })
+    if !counter.fits(rate, now, cost) {
+        return None;
+    }
+    counter.charge(rate, now, cost);
+    Some(counter.standing(rate, now))
 }
 
 impl Cell {
@@ -92,7 +93,7 @@ impl Cell {
 
     /// Charges in place, in the common case that only the counter has a say and `cost` fits.
     /// `None` changes nothing and leaves the decision to [`Usage::judge`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_charge(&mut self, home: &Rate, now: u64, cost: u64) -> Option<Standing> {
         match self {
             Self::Inline { high, low } => {

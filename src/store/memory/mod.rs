@@ -95,7 +95,7 @@ impl Ledger {
 
     /// The short way for a lone charge under the home quota: a known key, and a cost that fits.
     /// `None` changes nothing; ask [`Ledger::attempt`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_charge(&self, key: u64, cost: u64, now: u64) -> Option<Standing> {
         if cost >= self.home.too_large || self.home.unlimited {
             return None;

@@ -70,7 +70,7 @@ impl Usage {
     }
 
     fn convert(&mut self, rate: &Rate, now: u64) {
-        let lapses_at = self.counter.fresh_at(&self.rate);
+        let lapses_at = self.counter.fresh_at(&self.rate, now);
         let lost = self.counter.convert(&self.rate, rate, now);
         self.rate = *rate;
 

@@ -140,7 +140,7 @@ impl<V: Default> Table<V> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self, key: u64) -> MutexGuard<'_, Shard<V>> {
         self.shards[key as usize & (self.shards.len() - 1)].0.lock()
     }
@@ -175,7 +175,7 @@ impl<V: Default> Table<V> {
 
     /// Sweeps the next shard if one is due, so that any traffic at all frees the whole table.
     /// The caller must hold none of this table's locks.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn tend(&self, now: u64, appraiser: &impl Appraiser<V>) {
         let due = self.next_sweep.load(Relaxed);
         if now >= due {

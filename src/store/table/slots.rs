@@ -74,7 +74,7 @@ impl<V: Default> Slots<V> {
     }
 
     /// The index of `key`, or of the free slot where it belongs.
-    #[inline]
+    #[inline(always)]
     fn probe(&self, key: u64) -> Result<usize, usize> {
         let mut index = scale(significant(key), self.slots.len());
         while let Some(slot) = self.slots.get(index).filter(|slot| slot.tag != 0) {
@@ -91,17 +91,17 @@ impl<V: Default> Slots<V> {
         if index + 1 == self.slots.len() { 0 } else { index + 1 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, key: u64) -> Option<usize> {
         self.probe(key).ok()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn at(&mut self, index: usize) -> &mut Slot<V> {
         &mut self.slots[index]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&mut self, key: u64) -> Option<&mut Slot<V>> {
         self.find(key).map(|index| self.at(index))
     }
