@@ -2,7 +2,7 @@
 //!
 //! `cargo bench --bench peers [decisions] [layers] [memory] [concurrency]`
 
-#[path = "../tests/support/heap.rs"]
+#[path = "../tests/weir/heap.rs"]
 mod heap;
 mod support;
 

@@ -17,9 +17,11 @@ use crate::store::memory::Bounds;
 /// ```
 /// # use std::time::Duration;
 /// # use tower_weir::*;
+/// use http::request::Parts;
+///
 /// let failed_logins = Limit::new("login", Quota::per_minute(5))
 ///     .by(Key::peer_ip())
-///     .when(|request| request.uri.path() == "/login")
+///     .when(|request: &Parts| request.uri.path() == "/login")
 ///     .count_failures()
 ///     .ban(Duration::from_secs(900));
 /// ```

@@ -94,13 +94,19 @@ impl<V: Default> Shard<V> {
 
     /// Evicts down to `target` keys, as far as they are not pinned. Keys seen since the last
     /// eviction go last: otherwise a newcomer, which has always spent least, would be forgotten
-    /// before it could reach its quota.
+    /// before it could reach its quota. Of those, throttled keys go first, as they are remembered.
     fn evict(&mut self, target: usize, max_keys: usize, appraiser: &impl Appraiser<V>) -> u64 {
         let (now, before) = (self.latest, self.slots.len());
         let rank = |slot: &Slot<V>| {
             let worth = appraiser.worth(&slot.value, now);
             let proven = slot.is_repeated() && matches!(worth, Worth::Throttled { .. });
-            (worth != Worth::Pinned).then_some((slot.is_recent(), proven, worth, slot.key()))
+            let class = match (slot.is_recent(), proven) {
+                (false, false) => 0,
+                (false, true) => 1,
+                (true, true) => 2,
+                (true, false) => 3,
+            };
+            (worth != Worth::Pinned).then_some((class, worth, slot.key()))
         };
         let mut ranks: Vec<_> = self.slots.iter_mut().filter_map(|slot| rank(slot)).collect();
         let Some(last) = before.saturating_sub(target).min(ranks.len()).checked_sub(1) else {
@@ -109,7 +115,7 @@ impl<V: Default> Shard<V> {
         let cut = *ranks.select_nth_unstable(last).1;
         self.slots.retain(|slot| match rank(slot).filter(|rank| *rank <= cut) {
             // One-off keys are left out: a flood of them would take every cell.
-            Some((_, true, Worth::Throttled { recovers_at }, key)) => {
+            Some((1 | 2, Worth::Throttled { recovers_at }, key)) => {
                 let evicted = self.evicted.get_or_insert_with(|| Evicted::new(max_keys).into());
                 evicted.remember(key, recovers_at);
                 false

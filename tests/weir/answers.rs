@@ -1,0 +1,176 @@
+//! What refusals and quota headers say.
+
+use axum::response::IntoResponse;
+use http::{Response, StatusCode};
+use http_body::Body as _;
+use serde_json::{Value, json};
+use tonic_types::StatusExt;
+use tower::Layer;
+use tower_weir::*;
+
+use crate::support::*;
+
+fn api(quota: Quota) -> Builder<RateLimitLayer> {
+    RateLimitLayer::builder().limit(Limit::new("api", quota))
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_rounded_up_and_waiting_that_long_is_enough() {
+    for (wait, told) in [(ms(200), 1), (ms(1_200), 2), (secs(2), 2), (secs(75), 75)] {
+        let app = app(&RateLimitLayer::new(Quota::new(1, wait)));
+        assert_eq!(status(&app, get("/")).await, 200);
+        assert_eq!(header(&send(&app, get("/")).await, "retry-after"), told.to_string());
+        tokio::time::advance(secs(told)).await;
+        assert_eq!(status(&app, get("/")).await, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_is_a_problem_that_names_the_limit() {
+    let app = app(&api(Quota::per_minute(2)).build().unwrap());
+    let admitted = send(&app, get("/")).await;
+    assert_eq!(header(&admitted, "ratelimit"), r#""api";r=1;t=30"#);
+    assert_eq!(header(&admitted, "ratelimit-policy"), r#""api";q=2;w=60"#);
+    assert_eq!(header(&send(&app, get("/")).await, "ratelimit"), r#""api";r=0;t=30"#);
+
+    let refused = send(&app, get("/")).await;
+    assert_eq!(header(&refused, "ratelimit"), r#""api";r=0;t=30"#);
+    assert_eq!(header(&refused, "content-type"), "application/problem+json");
+    assert_eq!(rejection(&refused).retry_after(), Some(secs(30)));
+    let expected = json!({
+        "type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
+        "title": "Too Many Requests",
+        "status": 429,
+        "detail": "rate limit exceeded",
+        "violated-policies": ["api"],
+    });
+    assert_eq!(serde_json::from_str::<Value>(&text(refused).await).unwrap(), expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_dialect_of_quota_headers() {
+    let answer = async |style| {
+        let clock = Clock::starting_at(date("2027-01-01T00:00:00Z"));
+        send(
+            &app(&api(Quota::per_minute(2)).headers(style).clock(clock).build().unwrap()),
+            get("/"),
+        )
+        .await
+    };
+    assert_eq!(header(&answer(QuotaHeaders::IetfDraft12).await, "ratelimit"), r#""api";a=1;w=30"#);
+    let legacy = answer(QuotaHeaders::Legacy).await;
+    let values =
+        ["limit", "remaining", "reset"].map(|name| header(&legacy, &format!("x-ratelimit-{name}")));
+    assert_eq!(values, ["2", "1", "1798761630"]);
+    let none = answer(QuotaHeaders::None).await;
+    assert!(none.headers().keys().all(|name| !name.as_str().contains("ratelimit")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn headers_are_structured_fields_for_any_quota_and_stack() {
+    let inner = layer_of([
+        Limit::new("tenth of a second", Quota::new(10, ms(100))),
+        Limit::new("secret", Quota::per_second(5)).hidden(),
+        Limit::new("odd", Quota::new(1, ms(1_500))),
+    ]);
+    let outer = layer_of([Limit::new("huge", Quota::new(999_999_999_999_999, ms(1)))]);
+    let response = send(&app(&inner).layer(outer), get("/")).await;
+    let policy = r#""tenth of a second";q=100;w=1, "odd";q=2;w=3, "huge";q=999999999999999;w=1"#;
+    assert_eq!(header(&response, "ratelimit-policy"), policy);
+    for name in ["ratelimit", "ratelimit-policy"] {
+        let list: sfv::List = sfv::Parser::new(&header(&response, name)).parse().unwrap();
+        assert_eq!(list.len(), 3);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_window_in_a_refusal_ends_after_retry_after() {
+    let app = app(&layer_of([
+        Limit::new("hour", Quota::per_hour(10)),
+        Limit::new("second", Quota::per_second(1)),
+    ]));
+    send(&app, get("/")).await;
+    assert_eq!(header(&send(&app, get("/")).await, "ratelimit"), r#""hour";r=9, "second";r=0;t=1"#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cost_above_the_capacity_is_refused_for_good_and_never_queued() {
+    let limit = Limit::new("api", Quota::per_minute(300).burst(300).paced(secs(600)));
+    let app = app(&layer_of([limit.cost(number("x-cost"))]));
+    for cost in ["301", "18446744073709551615"] {
+        let refused = send(&app, get("/").with("x-cost", cost)).await;
+        assert_eq!(
+            (refused.status().as_u16(), rejection(&refused).reason()),
+            (429, Reason::TooLarge)
+        );
+        assert_eq!(header(&refused, "retry-after"), "");
+    }
+    assert_eq!(header(&send(&app, get("/")).await, "ratelimit"), r#""api";r=299;t=1"#);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_status_can_change_and_jitter_only_adds() {
+    let layer =
+        api(Quota::per_minute(1)).status(StatusCode::SERVICE_UNAVAILABLE).retry_jitter(secs(10));
+    let app = app(&layer.build().unwrap());
+    send(&app, get("/")).await;
+    let mut waits = std::collections::BTreeSet::new();
+    for _ in 0..200 {
+        let refused = send(&app, get("/")).await;
+        assert_eq!(refused.status(), 503);
+        waits.insert(header(&refused, "retry-after").parse::<u32>().unwrap());
+    }
+    assert!(waits.len() > 5 && waits.iter().all(|wait| (60..=70).contains(wait)), "{waits:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_replaces_the_http_answer_and_keeps_retry_after() {
+    let layer = api(Quota::per_minute(1)).respond_with(|rejection, request| {
+        let body = format!("{} hit {}", request.uri, rejection.limit());
+        Response::builder().status(403).body(body).unwrap()
+    });
+    let app = app(&layer.build().unwrap());
+    send(&app, get("/")).await;
+    let refused = send(&app, get("/a")).await;
+    assert_eq!((refused.status().as_u16(), &*header(&refused, "retry-after")), (403, "60"));
+    assert_eq!(text(refused).await, "/a hit api");
+    let grpc = send(&app, get("/").with("content-type", "application/grpc")).await;
+    assert_eq!(header(&grpc, "grpc-status"), "8");
+}
+
+#[tokio::test(start_paused = true)]
+async fn grpc_and_grpc_web_get_trailers_only() {
+    let service = RateLimitLayer::new(Quota::new(1, ms(1_500))).layer(handlers());
+    send(&service, get("/")).await;
+    for (asked, answered) in [
+        ("application/grpc+proto", "application/grpc"),
+        ("application/grpc-web+proto", "application/grpc-web"),
+        ("Application/GRPC-web-text", "application/grpc-web-text"),
+    ] {
+        let refused = send(&service, get("/").with("content-type", asked)).await;
+        assert_eq!(
+            (refused.status().as_u16(), &*header(&refused, "content-type")),
+            (200, answered)
+        );
+        assert_eq!(header(&refused, "grpc-retry-pushback-ms"), "1500");
+        assert!(refused.body().is_end_stream());
+        let status = tonic::Status::from_header_map(refused.headers()).unwrap();
+        assert_eq!(status.get_details_retry_info().unwrap().retry_delay, Some(ms(1_500)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejection_converts_to_a_response_and_a_status() {
+    let budget = Budget::new(Quota::per_minute(1));
+    budget.reserve("a", 1).await.unwrap();
+    let rejection = budget.reserve("a", 1).await.unwrap_err();
+    assert_eq!(
+        rejection.to_string(),
+        r#"refused by limit "default": rate limit exceeded; retry in 60s"#
+    );
+    let response = rejection.clone().into_response();
+    assert_eq!((response.status().as_u16(), &*header(&response, "retry-after")), (429, "60"));
+    let status = tonic::Status::from(rejection);
+    assert_eq!(status.code(), tonic::Code::ResourceExhausted);
+    assert_eq!(status.get_details_retry_info().unwrap().retry_delay, Some(secs(60)));
+}

@@ -1,0 +1,94 @@
+//! Settings that cannot work are named, with their fix.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use tower_weir::*;
+
+use crate::support::*;
+
+#[track_caller]
+pub(crate) fn assert_names<T: Debug>(built: Result<T, ConfigError>, words: &str) {
+    let message = built.unwrap_err().to_string();
+    assert!(message.contains(words), "{message:?} does not say {words:?}");
+}
+
+fn with(limit: Limit) -> Result<RateLimitLayer, ConfigError> {
+    RateLimitLayer::builder().limit(limit).build()
+}
+
+fn one(name: &str) -> Limit {
+    Limit::new(name, Quota::per_second(1))
+}
+
+#[test]
+fn bad_quotas() {
+    let one = Quota::per_second(1);
+    for (quota, words) in [
+        (Quota::new(1, Duration::ZERO), "limit \"api\": the quota's period is zero"),
+        (Quota::new(1, Duration::MAX), "over 100 years"),
+        (Quota::per_second(u64::MAX), "Quota::unlimited()"),
+        (one.burst(0), "use burst(1)"),
+        (Quota::per_day(5).burst(2), "Algorithm::TokenBucket"),
+        (one.queue(5), "add paced"),
+        (one.slots(5), "Algorithm::SlidingWindow"),
+        (Quota::per_day(1).utc_offset_minutes(i32::MIN), "within a day"),
+        (Quota::per_month(1).billing_day(32), "from 1 to 31"),
+    ] {
+        assert_names(with(Limit::new("api", quota)), words);
+    }
+}
+
+#[test]
+fn bad_limits() {
+    assert_names(RateLimitLayer::builder().build(), "add one with limit");
+    assert_names(
+        RateLimitLayer::builder().limit(one("api")).limit(one("API")).build(),
+        "rename one",
+    );
+    assert_names(with(one("a\"b\r\n")), "ASCII letters");
+    assert_names(
+        with(one("a").by(Key::method().or(Key::header("x y")))),
+        "\"x y\" is not a header name",
+    );
+    assert_names(with(one("a").by(Key::method()).max_keys(0)), "max_keys");
+    assert_names(with(one("a").keep_for(Priority::High, f64::NAN)), "keep_for");
+    assert_names(with(one("a").metered().count_failures()), "report a cost of 0");
+    let plans = || Plans::by(by_user()).plan("pro", Quota::per_second(1));
+    assert_names(with(Limit::new("a", plans())), "Plans::otherwise");
+    assert_names(with(Limit::new("a", plans().plan("pro", Quota::unlimited()))), "same name");
+    assert_names(
+        Budget::builder().limit(Limit::new("a", Quota::per_second(1)).count_failures()).build(),
+        "refund",
+    );
+    assert_names(RateLimitLayer::builder().limit(one("a")).grpc_code(0).build(), "1 to 16");
+    assert_names(RateLimitLayer::keyed(by_user(), Quota::per_second(1)).blocking(), "poll_ready");
+}
+
+#[test]
+fn bad_addresses() {
+    assert_names(Key::client_ip(["10.0.0.0/33"]), "\"10.0.0.0/33\" is not an address range");
+    assert_names(with(one("a").by(ClientIp::peer().header("x-real-ip"))), "ClientIp::behind");
+    assert_names(with(one("a").by(ClientIp::behind_hops(0))), "from 1 to 64");
+    assert_names(with(one("a").by(ClientIp::peer().ipv6_prefix(129))), "1 to 128");
+    assert_names(
+        RateLimitLayer::builder().exempt_addresses(ClientIp::peer(), ["lan"]).build(),
+        "\"lan\"",
+    );
+}
+
+#[test]
+fn bad_concurrency_limits() {
+    let builder = ConcurrencyLimitLayer::builder;
+    assert_names(builder(None).build(), "nothing is limited");
+    assert_names(builder(Some(1)).queue(5, Duration::ZERO).build(), "a wait above zero");
+    assert_names(builder(Some(1)).shed_backlog(ms(1), ms(1)).build(), "needs a queue");
+    assert_names(builder(None).per_key(by_user(), 1).per_key(by_user(), 2).build(), "set twice");
+    assert_names(ConcurrencyLimitLayer::keyed(by_user(), 1).blocking(), "poll_ready");
+}
+
+#[test]
+#[should_panic(expected = "limit \"default\": the quota's period is zero")]
+fn the_one_line_constructors_panic_with_the_same_message() {
+    let _ = RateLimitLayer::new(Quota::new(1, Duration::ZERO));
+}

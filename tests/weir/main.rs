@@ -1,0 +1,18 @@
+//! All tests through the public API, in one binary so that it links once.
+#![allow(clippy::disallowed_methods, reason = "tests measure time from outside")]
+
+mod algorithms;
+mod answers;
+mod concurrency;
+mod config;
+mod conformance;
+mod heap;
+mod hosts;
+mod keys;
+mod memory;
+mod pacing;
+mod policies;
+mod queueing;
+mod sockets;
+mod streams;
+mod support;

@@ -1,0 +1,118 @@
+//! What keys cost, how they are freed, and what happens at the cap.
+
+use tower::{Layer, Service};
+use tower_weir::*;
+
+use crate::conformance::ALGORITHMS;
+use crate::heap;
+use crate::support::*;
+
+const CAP: usize = 10_000;
+
+fn capped(quota: Quota) -> (RateLimiter, ManualClock) {
+    let clock = ManualClock::new();
+    (RateLimiter::builder(quota).max_keys(CAP).clock(clock.clone()).build().unwrap(), clock)
+}
+
+fn passing(limiter: &RateLimiter, key: &(impl KeyValue + ?Sized), tries: usize) -> usize {
+    (0..tries).filter(|_| limiter.check(key).is_allowed()).count()
+}
+
+#[test]
+fn a_million_keys_take_32_bytes_each_and_are_freed_by_any_traffic() {
+    let (limiter, clock) = manual(Quota::per_minute(5));
+    clock.set(date("2027-01-01T00:00:00Z"));
+    let before = heap::bytes();
+    (0..1_000_000).for_each(|key| {
+        assert_eq!(limiter.check(&("a long prefix to the key", key)).remaining(), 4)
+    });
+    assert!(heap::bytes() - before <= 32_000_000, "{}", heap::bytes() - before);
+
+    clock.advance(secs(60));
+    passing(&limiter, "one caller", 300);
+    assert_eq!(limiter.handle().keys_held(), 1);
+    assert!(heap::bytes() - before < 1_000);
+}
+
+#[test]
+fn a_flood_stays_under_the_cap_and_frees_no_throttled_key() {
+    // With a quota of 1, every key of the flood is exhausted too.
+    for quota in [1, 5] {
+        let (limiter, _clock) = capped(Quota::per_hour(quota));
+        passing(&limiter, "calling", 9);
+        passing(&limiter, "silent", 9);
+        let mut refused = 0;
+        for key in 0..1_000_000 {
+            refused += 1 - passing(&limiter, &key, 1);
+            if key % 5_000 == 0 {
+                assert!(limiter.handle().keys_held() <= CAP);
+                assert_eq!(passing(&limiter, "calling", 1), 0);
+            }
+        }
+        assert_eq!((passing(&limiter, "silent", 1), refused), (0, 0));
+        assert!(limiter.handle().keys_evicted() >= 990_000);
+    }
+}
+
+#[test]
+fn a_table_full_of_exhausted_keys_still_limits_and_still_admits() {
+    for algorithm in ALGORITHMS {
+        let (limiter, clock) = capped(Quota::per_hour(5).algorithm(algorithm));
+        (0..CAP).for_each(|key| _ = passing(&limiter, &("exhausted", key), 5));
+        let (mut innocents_refused, mut guesses) = (0, 0);
+        for key in 0..120_000 {
+            innocents_refused += 1 - passing(&limiter, &key, 1);
+            if key % 500 == 0 {
+                guesses += passing(&limiter, "guesser", 1);
+            }
+        }
+        assert!(guesses <= 5, "{algorithm:?}: {guesses} guesses");
+        assert!(innocents_refused < 1_200, "{algorithm:?}: {innocents_refused} refused");
+        let freed: usize = (0..CAP).map(|key| passing(&limiter, &("exhausted", key), 1)).sum();
+        assert_eq!(freed, 0, "{algorithm:?}");
+
+        limiter.reset(&("exhausted", 0));
+        assert_eq!(passing(&limiter, &("exhausted", 0), 9), 5);
+        clock.advance(secs(3_600));
+        assert_eq!(passing(&limiter, &("exhausted", 1), 9), 5);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_with_waiters_are_never_evicted() {
+    let limit = Limit::new("a", Quota::per_second(1).paced(secs(5))).by(by_user()).max_keys(2);
+    let answers = timed(&app(&layer_of([limit])), ["a", "a", "b", "b", "c"].map(user)).await;
+    assert_eq!(answers, [(200, 0), (200, 1_000), (200, 0), (200, 1_000), (429, 0)]);
+}
+
+#[test]
+fn a_logs_memory_follows_its_hits_and_a_sliding_windows_its_slots() {
+    for (algorithm, most) in [(Algorithm::SlidingLog, 3_000_000), (Algorithm::SlidingWindow, 1_000)]
+    {
+        let (limiter, clock) = manual(Quota::per_minute(1_000_000_000).algorithm(algorithm));
+        let before = heap::bytes();
+        let hit_every = |gap, hits| {
+            for _ in 0..hits {
+                assert!(limiter.check("a").is_allowed());
+                clock.advance(gap);
+            }
+            heap::bytes() - before
+        };
+        assert!(hit_every(ms(1), 100_000) < most);
+        assert!(hit_every(secs(10), 10) < 1_000);
+    }
+}
+
+#[test]
+fn admitting_without_headers_does_not_allocate() {
+    let limit = Limit::new("a", Quota::per_hour(100)).by(Key::peer_ip());
+    let rate = RateLimitLayer::builder().limit(limit).headers(QuotaHeaders::None).build().unwrap();
+    let empty = |_| std::future::ready(Ok::<_, BoxError>(http::Response::new(String::new())));
+    let service = rate.layer(ConcurrencyLimitLayer::new(5).layer(tower::service_fn(empty)));
+    let [_, allocations] = [(); 2].map(|()| {
+        let (request, before) = (get("/").sent_by("192.0.2.1"), heap::allocations());
+        assert!(poll_once(std::pin::pin!(service.clone().call(request))).is_ready());
+        heap::allocations() - before
+    });
+    assert_eq!(allocations, 0);
+}
