@@ -87,6 +87,12 @@ impl Clock {
         self.start.saturating_add(elapsed).min(FOREVER)
     }
 
+    /// A manual clock's time, which also rules in Redis.
+    #[cfg(feature = "redis")]
+    pub(crate) fn if_manual(&self) -> Option<u64> {
+        matches!(self.source, Source::Manual(_)).then(|| self.now())
+    }
+
     pub(crate) async fn sleep_until(&self, deadline: u64) {
         loop {
             let (sample, now) = (tokio_time(), self.now());

@@ -7,6 +7,8 @@ use std::sync::{Arc, LazyLock};
 
 use ahash::{AHasher, RandomState};
 use ipnet::IpNet;
+#[cfg(feature = "redis")]
+use sha2::{Digest, Sha256};
 
 /// Providers commonly give one customer a /56, inside which addresses are free to change.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
@@ -42,8 +44,17 @@ pub trait KeyValue {
 /// Takes the parts of a [`KeyValue`]. Each goes in with its kind and length, so that
 /// `("ab", "c")` and `("a", "bc")` differ.
 #[derive(Clone)]
-pub struct KeyWriter(AHasher);
+pub struct KeyWriter(Sink);
 
+#[derive(Clone)]
+enum Sink {
+    Secret(AHasher),
+    /// The same in every process and release. `docs/redis.md` states the bytes.
+    #[cfg(feature = "redis")]
+    Stable(Box<Sha256>),
+}
+
+/// The numbers are part of the format in Redis.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
     Bytes = 1,
@@ -59,13 +70,53 @@ pub(crate) enum Kind {
 impl KeyWriter {
     #[inline(always)]
     pub(crate) fn new() -> Self {
-        Self(SECRET.build_hasher())
+        Self(Sink::Secret(SECRET.build_hasher()))
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn stable() -> Self {
+        Self(Sink::Stable(Box::default()))
+    }
+
+    /// For keys that are, or are not, shared with other processes.
+    #[inline(always)]
+    pub(crate) fn for_store(is_shared: bool) -> Self {
+        match is_shared {
+            #[cfg(feature = "redis")]
+            true => Self::stable(),
+            _ => Self::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn block(&mut self, block: u128) {
+        match &mut self.0 {
+            Sink::Secret(hasher) => hasher.write_u128(block),
+            #[cfg(feature = "redis")]
+            Sink::Stable(hasher) => hasher.update(block.to_be_bytes()),
+        }
+    }
+
+    #[inline(always)]
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.part(Kind::Bytes, bytes.len() as u64);
+        match &mut self.0 {
+            Sink::Secret(hasher) => hasher.write(bytes),
+            #[cfg(feature = "redis")]
+            Sink::Stable(hasher) => hasher.update(bytes),
+        }
     }
 
     /// Writes one fixed-size block. What follows a block depends only on its kind and `value`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn part(&mut self, kind: Kind, value: u64) {
-        self.0.write_u128((kind as u128) << 64 | u128::from(value));
+        self.block((kind as u128) << 64 | u128::from(value));
+    }
+
+    #[inline(always)]
+    pub(crate) fn hash(mut self, value: &(impl KeyValue + ?Sized)) -> u64 {
+        value.write(&mut self);
+        self.finish()
     }
 
     #[inline(always)]
@@ -75,30 +126,31 @@ impl KeyWriter {
             IpAddr::V6(address) => {
                 let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
                 self.part(Kind::Ipv6, ipv6_prefix.into());
-                self.0.write_u128(address.to_bits() & !host_bits);
+                self.block(address.to_bits() & !host_bits);
             }
         }
     }
 
     #[inline(always)]
-    pub(crate) fn finish(&self) -> u64 {
-        self.0.finish()
+    pub(crate) fn finish(self) -> u64 {
+        match self.0 {
+            Sink::Secret(hasher) => hasher.finish(),
+            #[cfg(feature = "redis")]
+            Sink::Stable(hasher) => bytes::Buf::get_u64(&mut &hasher.finalize()[..]),
+        }
     }
 }
 
 /// The 64 bits that stand for a key in memory.
 #[inline(always)]
 pub(crate) fn fingerprint(value: &(impl KeyValue + ?Sized)) -> u64 {
-    let mut key = KeyWriter::new();
-    value.write(&mut key);
-    key.finish()
+    KeyWriter::new().hash(value)
 }
 
 impl KeyValue for [u8] {
     #[inline]
     fn write(&self, key: &mut KeyWriter) {
-        key.part(Kind::Bytes, self.len() as u64);
-        key.0.write(self);
+        key.bytes(self);
     }
 }
 
@@ -115,7 +167,7 @@ impl KeyValue for u128 {
             Ok(narrow) => key.part(Kind::Integer, narrow),
             Err(_) => {
                 key.part(Kind::WideInteger, 0);
-                key.0.write_u128(*self);
+                key.block(*self);
             }
         }
     }

@@ -19,6 +19,7 @@ mod decision;
 mod error;
 mod key_value;
 mod middleware;
+mod observe;
 mod policy;
 mod protocol;
 mod quota;
@@ -37,8 +38,12 @@ pub use middleware::{
     ConcurrencyLimitLayer, Gated, Outbound, RateLimit, RateLimitLayer, ResponseFuture,
     UpgradePermit,
 };
+pub use observe::{Distribution, StoreSnapshot};
 pub use policy::{Key, Limit, Plans};
 pub use protocol::{ClientIp, Outcome, QuotaHeaders, ResponseBody};
 pub use quota::{Algorithm, Quota};
 pub use rate::{LimitHandle, Meter, RateLimiter, RateLimiterBuilder, Reservation};
 pub use rejection::{Reason, Rejection};
+pub use store::StoreFailure;
+#[cfg(feature = "redis")]
+pub use store::redis::RedisStore;

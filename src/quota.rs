@@ -267,7 +267,7 @@ impl Terms {
 }
 
 /// What an algorithm needs to know of a quota. `count` and `period` are never zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Rate {
     pub(crate) count: u64,
     pub(crate) period: u64,
@@ -275,7 +275,7 @@ pub(crate) struct Rate {
     pub(crate) shape: Shape,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Shape {
     Bucket,
     Window(Alignment),
@@ -286,7 +286,7 @@ pub(crate) enum Shape {
 }
 
 /// Where fixed windows begin. Offsets are minutes east of UTC.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Alignment {
     FirstRequest,
     Clock { offset: i16 },

@@ -21,6 +21,8 @@ pub enum Reason {
     QueueFull,
     /// The request waited as long as it may.
     TimedOut,
+    /// The shared store failed, and the limit is set to refuse then.
+    Unavailable,
     /// The request's key is missing, too long, or given twice with different values.
     BadRequest,
     /// The server is set up wrongly. The log names the remedy.
@@ -36,6 +38,7 @@ impl Reason {
             Self::TooManyInFlight => "too many requests in flight",
             Self::QueueFull => "too many requests are waiting",
             Self::TimedOut => "the request waited too long for its turn",
+            Self::Unavailable => "the limit cannot be checked",
             Self::BadRequest => "the request has no usable key",
             Self::Misconfigured => "the limiter is set up wrongly",
         }

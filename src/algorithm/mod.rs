@@ -104,14 +104,14 @@ impl Counter {
         Self::from_bits(rate, 0)
     }
 
-    /// A counter with all of its quota spent, as far as it can be and still be fresh at `time`.
-    pub(crate) fn spent_until(rate: &Rate, time: u64) -> Self {
+    /// A counter that is fresh at `time`. Until then `spent` counts, or for a bucket what that implies.
+    pub(crate) fn spent_until(rate: &Rate, spent: u64, time: u64) -> Self {
         match rate.shape {
             Shape::Bucket => Self::Bucket(Bucket::full_at(rate, time)),
-            Shape::Window(_) => Self::Window(Window::spent_until(rate, time)),
+            Shape::Window(_) => Self::Window(Window::spent_until(spent, time)),
             Shape::Log { .. } => {
                 let mut log = Log::default();
-                log.charge(rate, time.saturating_sub(rate.period), rate.count);
+                log.charge(rate, time.saturating_sub(rate.period), spent);
                 Self::Log(log)
             }
         }

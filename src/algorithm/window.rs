@@ -16,8 +16,8 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub(super) fn spent_until(rate: &Rate, ends_at: u64) -> Self {
-        Self { ends_at, spent: rate.count }
+    pub(super) fn spent_until(spent: u64, ends_at: u64) -> Self {
+        Self { ends_at, spent }
     }
 
     /// Moves what is spent into the window that `new` has at this time.

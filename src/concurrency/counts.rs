@@ -81,6 +81,18 @@ impl Counts {
         self.word.load(Acquire) as u32
     }
 
+    pub(super) fn total_limit(&self) -> u32 {
+        self.limit.load(Relaxed)
+    }
+
+    /// `None` if keys are not counted.
+    pub(super) fn key_limit(&self, claim: &Claim) -> Option<u32> {
+        match claim.key_limit {
+            KeyLimit::Plan(index) => Some(self.key_limits.get(index as usize)?.load(Relaxed)),
+            KeyLimit::LookedUp(limit) => self.keys.as_ref().and(Some(limit)),
+        }
+    }
+
     pub(super) fn keys_held(&self) -> usize {
         self.keys.as_ref().map_or(0, Table::len)
     }
@@ -115,10 +127,7 @@ impl Counts {
         claim: &Claim,
         for_waiter: bool,
     ) -> Result<u64, Blocked> {
-        let limit = match claim.key_limit {
-            KeyLimit::Plan(index) => self.key_limits[index as usize].load(Relaxed),
-            KeyLimit::LookedUp(limit) => limit,
-        };
+        let limit = self.key_limit(claim).unwrap_or(u32::MAX);
         let mut shard = keys.lock(key);
         let held = shard.slots.get(key).map(|slot| slot.value);
         let wanted = held.unwrap_or(0).checked_add(claim.weight).filter(|wanted| *wanted <= limit);

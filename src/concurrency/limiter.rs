@@ -177,7 +177,7 @@ impl ConcurrencyLimiter {
 
     /// The limit on the total; `u32::MAX` if there is none.
     pub fn limit(&self) -> u32 {
-        self.counts(false).limit.load(Relaxed)
+        self.counts(false).total_limit()
     }
 
     /// Changes the limit on the total. What is in flight above a lower one is left to finish.

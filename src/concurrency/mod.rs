@@ -11,5 +11,9 @@ mod queue;
 pub(crate) use counts::{Claim, KeyLimit};
 pub use limiter::{ConcurrencyLimiter, ConcurrencyLimiterBuilder};
 pub use pool::Permit;
-pub(crate) use pool::{Acquired, Pool, Queued};
+pub(crate) use pool::{Acquired, Pool};
 pub(crate) use queue::QueueBounds;
+#[cfg(feature = "redis")]
+mod shared;
+#[cfg(feature = "redis")]
+pub(crate) use shared::SharedPool;

@@ -127,7 +127,7 @@ impl Pool {
     }
 
     /// By Little's law, a full limit frees `limit / mean_hold` weight in each unit of time.
-    fn rejection(&self, claim: &Claim, reason: Reason, blocked: Blocked) -> Rejection {
+    pub(super) fn rejection(&self, claim: &Claim, reason: Reason, blocked: Blocked) -> Rejection {
         let is_shared_queue = !blocked.by_key && self.counts.has_waiters();
         let ahead = if is_shared_queue { self.queue.lock().len() as u64 } else { 0 };
         let wait = match self.mean_hold.load(Relaxed) {
@@ -203,10 +203,6 @@ impl fmt::Debug for Permit {
 }
 
 impl Queued {
-    pub(crate) fn claim(&self) -> Claim {
-        self.claim
-    }
-
     pub(crate) async fn finish(mut self) -> Result<Permit, Rejection> {
         let Self { pool, claim, id: place, deadline } = &mut self;
         let mut alarm = Alarm::new(&pool.clock);

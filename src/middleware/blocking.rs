@@ -15,7 +15,7 @@ use crate::protocol::Outcome;
 
 pub(super) const NEEDS_THE_REQUEST: &str = "a blocking layer decides in poll_ready, before there \
     is a request; remove keys, plans, costs, weights, priorities, predicates, exemptions, meters, \
-    expose_decision and shadow mode, or use the layer without blocking";
+    expose_decision, shadow mode and a shared concurrency store, or use the layer without blocking";
 
 /// A gate that can admit a request that is not there yet.
 pub trait Reserve: Gate {

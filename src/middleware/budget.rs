@@ -5,14 +5,13 @@ use std::sync::Arc;
 use super::builder::{Buildable, Builder};
 use super::gate::Common;
 use super::rate::RateSettings;
-use crate::clock::Clock;
 use crate::error::{ConfigError, or_panic};
-use crate::key_value::{KeyValue, fingerprint};
+use crate::key_value::KeyValue;
 use crate::policy::{Given, Limit, RatePolicy};
 use crate::quota::Quota;
 use crate::rate::{Charges, LimitHandle, Reservation};
 use crate::rejection::{Origin, Rejection};
-use crate::store::Patience;
+use crate::store::{Patience, Site};
 
 /// Rate limits for a key that only the handler knows, such as a user name in the body.
 ///
@@ -71,7 +70,11 @@ impl<R: 'static> Budget<R> {
         cost: u64,
     ) -> Result<Reservation, Rejection> {
         let (policy, common) = &*self.0;
-        let given = Given { key: fingerprint(key), cost, priority: common.priority(context) };
+        let given = Given {
+            key: policy.stack.key_writer().hash(key),
+            cost,
+            priority: common.priority(context),
+        };
         let reserved = async {
             let mut charges = Charges::new();
             if !common.is_exempt(context) {
@@ -102,10 +105,10 @@ impl<R: 'static> Buildable for Budget<R> {
 
     fn build(
         common: Common<R>,
-        clock: Clock,
+        site: Site,
         settings: RateSettings<R>,
     ) -> Result<Self, ConfigError> {
-        let policy = RatePolicy::new(settings.limits, clock, true)?;
+        let policy = RatePolicy::new(settings.limits, site, true)?;
         crate::error::require(
             !policy.looks_up,
             "a Budget runs no extractors; give the value to reserve as its key",

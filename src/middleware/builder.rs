@@ -14,6 +14,7 @@ use crate::decision::Priority;
 use crate::error::{ConfigError, require};
 use crate::protocol::{ClientIp, Ranges, grpc};
 use crate::rejection::Rejection;
+use crate::store::Site;
 
 /// Something that a [`Builder`] builds.
 pub trait Buildable: Sized {
@@ -22,7 +23,7 @@ pub trait Buildable: Sized {
 
     fn build(
         common: Common<Self::Request>,
-        clock: Clock,
+        site: Site,
         settings: Self::Settings,
     ) -> Result<Self, ConfigError>;
 }
@@ -31,7 +32,7 @@ pub trait Buildable: Sized {
 #[must_use]
 pub struct Builder<L: Buildable> {
     common: Common<L::Request>,
-    clock: Clock,
+    site: Site,
     pub(super) settings: L::Settings,
     error: Option<ConfigError>,
 }
@@ -44,7 +45,7 @@ impl<L: Buildable> fmt::Debug for Builder<L> {
 
 impl<L: Buildable> Builder<L> {
     pub(super) fn new(settings: L::Settings) -> Self {
-        Self { common: Common::default(), clock: Clock::default(), settings, error: None }
+        Self { common: Common::default(), site: Site::default(), settings, error: None }
     }
 
     pub(super) fn checked(mut self, check: Result<(), ConfigError>) -> Self {
@@ -55,7 +56,7 @@ impl<L: Buildable> Builder<L> {
     /// Makes it, or names the first setting that cannot work.
     pub fn build(self) -> Result<L, ConfigError> {
         self.error.map_or(Ok(()), Err)?;
-        L::build(self.common, self.clock, self.settings)
+        L::build(self.common, self.site, self.settings)
     }
 
     /// Lets the requests for which this, or any other `exempt`, is true pass uncounted.
@@ -90,8 +91,16 @@ impl<L: Buildable> Builder<L> {
     }
 
     /// Takes the time from `clock`.
-    pub fn clock(self, clock: impl Into<Clock>) -> Self {
-        Self { clock: clock.into(), ..self }
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.site.clock = clock.into();
+        self
+    }
+
+    /// Shares the limits with every process that has this store's namespace.
+    #[cfg(feature = "redis")]
+    pub fn store(mut self, store: crate::RedisStore) -> Self {
+        self.site.store = Some(store);
+        self
     }
 }
 

@@ -12,16 +12,16 @@ use super::blocking::{BlockingLayer, NEEDS_THE_REQUEST, Reserve};
 use super::builder::{Buildable, Builder};
 use super::gate::{Common, Entry, Gate, Glance, Refusal, Ticket};
 use super::{Gated, Outbound};
-use crate::clock::{Clock, SECOND};
+use crate::clock::SECOND;
 use crate::concurrency::{
     Acquired, Claim, ConcurrencyLimiter, ConcurrencyLimiterBuilder, KeyLimit, Permit, QueueBounds,
-    Queued,
 };
 use crate::error::{ConfigError, or_panic, require};
 use crate::key_value::KeyWriter;
 use crate::policy::{Choice, Chooser, Key, Miss, Plans, Reader};
 use crate::protocol::{Hold, Outcome, Reply, as_http, as_http_mut};
 use crate::rejection::Rejection;
+use crate::store::{Site, StoreFailure};
 
 /// The service that a [`ConcurrencyLimitLayer`] makes.
 pub type ConcurrencyLimit<S, R = Parts> = Gated<S, ConcurrencyLimitLayer<R>>;
@@ -49,6 +49,9 @@ struct ConcurrencyGate<R> {
     readers: Readers<R>,
     common: Common<R>,
     looks_up: bool,
+    #[cfg(feature = "redis")]
+    shared: Option<crate::concurrency::SharedPool>,
+    is_shared: bool,
     /// Whether every request makes the same claim.
     is_blind: bool,
 }
@@ -62,6 +65,7 @@ struct Readers<R> {
 /// What a [`Builder`] of concurrency limits collects.
 pub struct ConcurrencySettings<R> {
     limiter: ConcurrencyLimiterBuilder,
+    on_failure: StoreFailure,
     readers: Readers<R>,
 }
 
@@ -70,7 +74,10 @@ pub struct ConcurrencySettings<R> {
 /// It is in such a request's extensions. A layer cannot follow the upgraded socket, so move this
 /// into the socket's task: the request counts until it is dropped.
 #[derive(Clone, Debug, Default)]
-pub struct UpgradePermit(Vec<Arc<Permit>>);
+pub struct UpgradePermit(Vec<Kept>);
+
+/// Permits that are given back when the last clone is dropped.
+type Kept = Arc<dyn std::any::Any + Send + Sync>;
 
 impl ConcurrencyLimitLayer {
     /// At most `limit` requests in flight.
@@ -89,7 +96,11 @@ impl ConcurrencyLimitLayer {
         limit: impl Into<Option<u32>>,
     ) -> Builder<ConcurrencyLimitLayer<R>> {
         let readers = Readers { per_key: None, weight: None, releases_at_head: false };
-        Builder::new(ConcurrencySettings { limiter: ConcurrencyLimiter::builder(limit), readers })
+        Builder::new(ConcurrencySettings {
+            limiter: ConcurrencyLimiter::builder(limit),
+            on_failure: StoreFailure::Local,
+            readers,
+        })
     }
 
     /// For use in front of a client. It refuses with an error that holds a [`Rejection`].
@@ -170,6 +181,12 @@ impl<R: 'static> Builder<ConcurrencyLimitLayer<R>> {
         self
     }
 
+    /// What to do while a shared store fails; [`StoreFailure::Local`] by default.
+    pub fn on_store_failure(mut self, on_failure: StoreFailure) -> Self {
+        self.settings.on_failure = on_failure;
+        self
+    }
+
     /// Has the limit on the total report what it would refuse, and refuse nothing.
     pub fn shadow_total(mut self) -> Self {
         self.settings.limiter.shadowed[0] = true;
@@ -197,19 +214,33 @@ impl<R: 'static> Buildable for ConcurrencyLimitLayer<R> {
 
     fn build(
         common: Common<R>,
-        clock: Clock,
+        site: Site,
         settings: ConcurrencySettings<R>,
     ) -> Result<Self, ConfigError> {
-        let ConcurrencySettings { limiter, readers } = settings;
+        let ConcurrencySettings { limiter, readers, .. } = settings;
         let looks_up = (readers.per_key.iter())
             .any(|(key, plans)| key.lookups.len() + plans.lookups().len() > 0);
-        let limiter = limiter.clock(clock).build()?;
+        let (limiter, is_shared) = (limiter.clock(site.clock).build()?, site.store.is_some());
+        #[cfg(feature = "redis")]
+        let shared = site.store.map(|store| {
+            crate::concurrency::SharedPool::new(store.0, &limiter.pool, settings.on_failure)
+        });
         let is_blind = readers.per_key.is_none()
             && readers.weight.is_none()
             && common.exempt.is_empty()
             && common.priority.is_none()
-            && !limiter.has_shadows();
-        Ok(Self(Arc::new(ConcurrencyGate { limiter, readers, common, looks_up, is_blind })))
+            && !limiter.has_shadows()
+            && !is_shared;
+        Ok(Self(Arc::new(ConcurrencyGate {
+            limiter,
+            readers,
+            common,
+            looks_up,
+            #[cfg(feature = "redis")]
+            shared: shared.transpose()?,
+            is_shared,
+            is_blind,
+        })))
     }
 }
 
@@ -228,7 +259,7 @@ impl<S, R> Layer<S> for ConcurrencyLimitLayer<R> {
 }
 
 /// Why a request has no permit yet.
-pub struct ConcurrencyWait(Option<Queued>);
+pub struct ConcurrencyWait(Option<(Claim, Acquired)>);
 
 impl<R: 'static> ConcurrencyGate<R> {
     #[inline]
@@ -244,7 +275,11 @@ impl<R: 'static> ConcurrencyGate<R> {
                 Choice::Named(name) => self.limiter.plan(name),
                 Choice::LookedUp(limit) => KeyLimit::LookedUp(limit),
             };
-            Ok(Claim { key: Some(key.of(head, KeyWriter::new())?), key_limit, ..claim })
+            Ok(Claim {
+                key: Some(key.of(head, KeyWriter::for_store(self.is_shared))?),
+                key_limit,
+                ..claim
+            })
         };
         keyed().or_else(|miss| {
             let rejection = miss.rejection(&self.limiter.pool.names[1]);
@@ -259,25 +294,56 @@ impl<R: 'static> ConcurrencyGate<R> {
             Err(rejection) => return Entry::Refused(rejection.into()),
         };
         match self.limiter.pool.acquire(&claim, &self.limiter.pool.bounds) {
-            Acquired::Now(permit) => Entry::Now(self.admit(head, &claim, permit)),
+            Acquired::Now(permit) if !self.is_shared => {
+                Entry::Now(self.admit(head, &claim, permit, None))
+            }
             Acquired::Refused(rejection) => Entry::Refused(self.refusal(head, rejection)),
-            Acquired::Later(queued) => Entry::Later(ConcurrencyWait(Some(queued))),
+            acquired => Entry::Later(ConcurrencyWait(Some((claim, acquired)))),
         }
     }
 
+    /// Waits for the permit, and then for the other nodes' consent if the limit is shared.
+    async fn finish(
+        &self,
+        _claim: &Claim,
+        acquired: Acquired,
+    ) -> Result<(Permit, Option<Kept>), Rejection> {
+        #[cfg(feature = "redis")]
+        if let Some(shared) = &self.shared {
+            let arrived = self.limiter.pool.clock.now();
+            let permit = acquired.finish().await?;
+            return match shared.acquire(&self.limiter.pool, _claim, arrived).await {
+                Ok(holdings) => Ok((permit, Some(Arc::new(holdings)))),
+                Err(rejection) => {
+                    permit.discard();
+                    Err(rejection)
+                }
+            };
+        }
+        Ok((acquired.finish().await?, None))
+    }
+
     #[inline]
-    fn admit(&self, head: &mut R, claim: &Claim, mut permit: Permit) -> ConcurrencyTicket {
+    fn admit(
+        &self,
+        head: &mut R,
+        claim: &Claim,
+        mut permit: Permit,
+        remote: Option<Kept>,
+    ) -> ConcurrencyTicket {
         if let Some(rejection) = permit.try_in_shadow(claim) {
             self.common.refused_in_shadow(rejection, head);
         }
-        match upgrade_permit(head) {
-            None => self.ticket(permit),
-            Some(UpgradePermit(permits)) => {
-                let permit = Arc::new(permit);
-                permits.push(permit.clone());
-                ConcurrencyTicket(Held::Shared(permit), self.readers.releases_at_head)
-            }
+        let upgrade = upgrade_permit(head);
+        if upgrade.is_none() && remote.is_none() {
+            return self.ticket(permit);
         }
+        // Redis must hear of the release before a local waiter asks it.
+        let kept: Kept = Arc::new((remote, permit));
+        if let Some(UpgradePermit(permits)) = upgrade {
+            permits.push(kept.clone());
+        }
+        ConcurrencyTicket(Held::Shared(kept), self.readers.releases_at_head)
     }
 
     #[inline(always)]
@@ -340,9 +406,9 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
         head: &mut R,
     ) -> Result<ConcurrencyTicket, Refusal> {
         let gate = &*self.0;
-        let queued = loop {
-            if let Some(queued) = wait.0 {
-                break queued;
+        let (claim, acquired) = loop {
+            if let Some(pending) = wait.0 {
+                break pending;
             }
             if let Some((key, plans)) = &gate.readers.per_key {
                 for lookup in key.lookups.iter().chain(plans.lookups()) {
@@ -355,9 +421,8 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
                 Entry::Later(wait) => wait,
             };
         };
-        let claim = queued.claim();
-        match queued.finish().await {
-            Ok(permit) => Ok(gate.admit(head, &claim, permit)),
+        match gate.finish(&claim, acquired).await {
+            Ok((permit, remote)) => Ok(gate.admit(head, &claim, permit, remote)),
             Err(rejection) => Err(gate.refusal(head, rejection)),
         }
     }
@@ -390,7 +455,7 @@ pub struct ConcurrencyTicket(Held, bool);
 enum Held {
     Exempt,
     Own(Permit),
-    Shared(Arc<Permit>),
+    Shared(Kept),
 }
 
 impl Ticket for ConcurrencyTicket {

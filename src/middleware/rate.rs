@@ -12,7 +12,7 @@ use super::builder::{Buildable, Builder};
 use super::gate::{Common, Entry, Gate, Glance, Refusal, Ticket};
 use super::{Gated, Outbound};
 use crate::algorithm::Standing;
-use crate::clock::{Clock, FOREVER, SECOND};
+use crate::clock::{FOREVER, SECOND};
 use crate::error::{ConfigError, or_panic, require};
 use crate::key_value::KeyWriter;
 use crate::policy::{Given, Key, Limit, RatePolicy};
@@ -20,7 +20,7 @@ use crate::protocol::{Hold, Outcome, QuotaHeaders, Reply, as_http, as_http_mut, 
 use crate::quota::Quota;
 use crate::rate::{Charges, LimitHandle, Meter, Step, Waiting};
 use crate::rejection::Rejection;
-use crate::store::{Charge, Patience};
+use crate::store::{Charge, Patience, Site};
 
 /// The service that a [`RateLimitLayer`] makes.
 pub type RateLimit<S, R = Parts> = Gated<S, RateLimitLayer<R>>;
@@ -146,11 +146,11 @@ impl<R: 'static> Buildable for RateLimitLayer<R> {
 
     fn build(
         common: Common<R>,
-        clock: Clock,
+        site: Site,
         settings: RateSettings<R>,
     ) -> Result<Self, ConfigError> {
         let RateSettings { limits, headers, exposes_decision } = settings;
-        let policy = RatePolicy::new(limits, clock, false)?;
+        let policy = RatePolicy::new(limits, site, false)?;
         let is_plain = !(policy.has_shadows || policy.is_metered || exposes_decision);
         Ok(Self(Arc::new(RateGate { policy, common, headers, exposes_decision, is_plain })))
     }
@@ -313,7 +313,8 @@ impl<R: Send + 'static> Reserve for RateLimitLayer<R> {
     fn try_reserve(&self) -> Option<RateTicket<R>> {
         let policy = &self.0.policy;
         let (mut charges, now) = (policy.blind_charges()?, policy.stack.clock.now());
-        let step = policy.stack.decide(&mut charges, Patience::Exactly(0), now);
+        let in_memory = Some(&policy.stack).filter(|stack| stack.remote.is_none())?;
+        let step = in_memory.decide(&mut charges, Patience::Exactly(0), now);
         matches!(step, Step::Admitted).then(|| self.ticket(charges, None, now))
     }
 

@@ -10,6 +10,7 @@ use super::{Key, Plans, Reader};
 use crate::clock::nanos;
 use crate::decision::Priority;
 use crate::protocol::Outcome;
+use crate::store::StoreFailure;
 use crate::store::memory::Bounds;
 
 /// A named rate limit: a quota, what it is counted by, and to which requests it applies.
@@ -33,6 +34,7 @@ pub struct Limit<R = Parts> {
     pub(super) shadow: bool,
     pub(super) metered: bool,
     pub(super) hidden: bool,
+    pub(super) on_failure: StoreFailure,
     pub(super) kept: Vec<(Priority, f64)>,
     pub(super) readers: Readers<R>,
 }
@@ -62,6 +64,7 @@ impl<R: 'static> Limit<R> {
             shadow: false,
             metered: false,
             hidden: false,
+            on_failure: StoreFailure::Local,
             kept: Vec::new(),
             readers: Readers { key: None, when: Vec::new(), cost: None, counts: None },
         }
@@ -122,6 +125,11 @@ impl<R: 'static> Limit<R> {
     /// Leaves this limit out of the quota headers.
     pub fn hidden(self) -> Self {
         Self { hidden: true, ..self }
+    }
+
+    /// What to do while a shared store fails; [`StoreFailure::Local`] by default.
+    pub fn on_store_failure(self, on_failure: StoreFailure) -> Self {
+        Self { on_failure, ..self }
     }
 
     /// The most keys to hold in memory; 2,000,000 by default.

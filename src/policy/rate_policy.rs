@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use super::limit::Readers;
 use super::{Choice, Chooser, Key, Limit, Lookup, Miss};
-use crate::clock::Clock;
 use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, require};
-use crate::key_value::KeyWriter;
 use crate::protocol::{Item, Label, Outcome};
 use crate::quota::{MAX_COUNT, Quota};
-use crate::rate::{Account, Charges, Current, Stack};
+use crate::rate::{Account, Charges, Current, Remote, Stack};
 use crate::rejection::Rejection;
-use crate::store::Charge;
+use crate::store::{Charge, Site};
 
 /// Each limit that applies holds a lock and a stack frame while a request is decided.
 const MAX_LIMITS: usize = 256;
@@ -58,7 +56,8 @@ impl Given {
 
 impl<R: 'static> Rule<R> {
     fn new(limit: Limit<R>, keys_are_given: bool) -> Result<(Self, Account), ConfigError> {
-        let Limit { name, plans, mut bounds, shadow, metered, hidden, kept, readers } = limit;
+        let Limit { name, plans, mut bounds, shadow, metered, hidden, on_failure, kept, readers } =
+            limit;
         check_name(&name)?;
         readers.key.as_ref().map_or(Ok(()), |key| key.check())?;
         require(
@@ -95,6 +94,8 @@ impl<R: 'static> Rule<R> {
             keyed,
             shadow,
             metered,
+            settles: keys_are_given || metered || readers.counts.is_some(),
+            on_failure,
             priced: readers.cost.is_some(),
             ..Account::new(&name, home, bounds)?
         };
@@ -117,7 +118,13 @@ impl<R: 'static> Rule<R> {
     }
 
     #[inline]
-    fn charge(&self, account: &Account, request: &R, given: Given) -> Result<Charge, Miss> {
+    fn charge(
+        &self,
+        stack: &Stack,
+        account: &Account,
+        request: &R,
+        given: Given,
+    ) -> Result<Charge, Miss> {
         let terms = match self.chooser.choose(request)? {
             Choice::Otherwise => account.quota.get(),
             Choice::Named(name) => account.plan(name).unwrap_or(&account.quota).get(),
@@ -136,7 +143,7 @@ impl<R: 'static> Rule<R> {
             charge.floor = (kept as u64).min(terms.rate.capacity.saturating_sub(1));
         }
         if let Some(key) = &self.readers.key {
-            charge.key = key.of(request, KeyWriter::new())?;
+            charge.key = key.of(request, stack.key_writer())?;
         }
         if let Some(cost) = &self.readers.cost {
             charge.cost = cost(request).min(MAX_COUNT + 1);
@@ -157,7 +164,7 @@ impl<R: 'static> Rule<R> {
 impl<R: 'static> RatePolicy<R> {
     pub(crate) fn new(
         limits: Vec<Limit<R>>,
-        clock: Clock,
+        site: Site,
         keys_are_given: bool,
     ) -> Result<Self, ConfigError> {
         require(
@@ -176,13 +183,23 @@ impl<R: 'static> RatePolicy<R> {
             rules.push(rule);
             accounts.push(account.into());
         }
+        let remote: Option<Box<dyn Remote>> = match site.store {
+            #[cfg(feature = "redis")]
+            Some(crate::RedisStore(link)) => {
+                let share = |account| crate::rate::SharedLimit::new(&link, account, &site.clock);
+                let limits = accounts.iter().map(share).collect::<Result<_, _>>()?;
+                Some(Box::new(crate::rate::Shared::new(&link, limits, &site.clock)))
+            }
+            _ => None,
+        };
         Ok(Self {
-            is_lone: matches!(&*rules, [rule] if rule.needs_only_a_key() && rule.lookups().count() == 0),
+            is_lone: remote.is_none()
+                && matches!(&*rules, [rule] if rule.needs_only_a_key() && rule.lookups().count() == 0),
             looks_up: rules.iter().any(|rule| rule.lookups().next().is_some()),
             has_shadows: accounts.iter().any(|account| account.shadow),
             is_metered: accounts.iter().any(|account| account.metered),
             counts_outcomes: rules.iter().any(|rule| rule.readers.counts.is_some()),
-            stack: Arc::new(Stack { accounts: accounts.into(), clock }),
+            stack: Arc::new(Stack { accounts: accounts.into(), clock: site.clock, remote }),
             rules: rules.into(),
         })
     }
@@ -217,7 +234,7 @@ impl<R: 'static> RatePolicy<R> {
             if !rule.applies(request) {
                 continue;
             }
-            match rule.charge(account, request, given) {
+            match rule.charge(&self.stack, account, request, given) {
                 Ok(charge) => charges.push(Charge { limit, ..charge }),
                 Err(miss) => match miss.rejection(&account.name) {
                     Some(rejection) if !account.shadow => return Err(rejection),

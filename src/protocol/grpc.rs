@@ -18,6 +18,7 @@ pub(crate) const UNKNOWN: u8 = 2;
 pub(crate) const INVALID_ARGUMENT: u8 = 3;
 pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;
 pub(crate) const INTERNAL: u8 = 13;
+pub(crate) const UNAVAILABLE: u8 = 14;
 pub(crate) const LAST_CODE: u8 = 16;
 
 pub(crate) const RETRY_INFO: &str = "type.googleapis.com/google.rpc.RetryInfo";

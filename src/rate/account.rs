@@ -5,9 +5,14 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::error::ConfigError;
 use crate::quota::Terms;
+use crate::store::StoreFailure;
 use crate::store::memory::{Bounds, Ledger};
 
 #[derive(Debug)]
+#[cfg_attr(
+    not(feature = "redis"),
+    expect(dead_code, reason = "some settings are for shared stores")
+)]
 pub(crate) struct Account {
     pub(crate) name: Arc<str>,
     pub(crate) ledger: Ledger,
@@ -22,6 +27,9 @@ pub(crate) struct Account {
     pub(crate) metered: bool,
     /// Whether the limit works out its own cost.
     pub(crate) priced: bool,
+    /// Whether refunds and surcharges are routine, so that it cannot be paid from a lease.
+    pub(crate) settles: bool,
+    pub(crate) on_failure: StoreFailure,
 }
 
 impl Account {
@@ -36,6 +44,8 @@ impl Account {
             shadow: false,
             metered: false,
             priced: false,
+            settles: false,
+            on_failure: StoreFailure::Local,
         })
     }
 

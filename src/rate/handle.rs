@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Account, Current, Stack};
+use crate::algorithm::Standing;
 use crate::decision::Decision;
 use crate::error::ConfigError;
 use crate::key_value::{KeyValue, fingerprint};
@@ -65,7 +66,13 @@ impl LimitHandle {
     /// What a request of cost 1 would be told, without charging it. With plans, the answer is
     /// under the quota that the key last used.
     pub async fn peek(&self, key: &(impl KeyValue + ?Sized)) -> Result<Decision, Rejection> {
-        Ok(self.peek_in_memory(self.key(key)))
+        let (key, under) = (self.key(key), self.under());
+        match self.stack.remote.as_ref().filter(|_| !under.is_unlimited()) {
+            Some(remote) => {
+                Ok(peeked(remote.peek(self.index, key, under).await?, self.stack.clock.now()))
+            }
+            None => Ok(self.peek_in_memory(key)),
+        }
     }
 
     /// Gives a key its whole quota again, and lifts its ban.
@@ -79,27 +86,36 @@ impl LimitHandle {
         key: &(impl KeyValue + ?Sized),
         used: u64,
     ) -> Result<(), Rejection> {
-        self.restart_in_memory(self.key(key), used);
+        let key = self.key(key);
+        match &self.stack.remote {
+            Some(remote) => remote.restart(self.index, key, self.under(), used).await?,
+            None => self.restart_in_memory(key, used),
+        }
         Ok(())
     }
 
     /// How many keys are held in this process's memory.
     pub fn keys_held(&self) -> usize {
-        self.account().ledger.keys()
+        self.in_memory().ledger.keys()
     }
 
     /// How many keys were dropped before their time because the limit was at its cap.
     pub fn keys_evicted(&self) -> u64 {
-        self.account().ledger.evictions()
+        self.in_memory().ledger.evictions()
     }
 
     /// How many requests wait for a turn.
     pub fn waiting(&self) -> usize {
-        self.account().ledger.waiting()
+        let booked = self.stack.remote.as_ref().map_or(0, |remote| remote.waiting(self.index));
+        booked + self.in_memory().ledger.waiting()
+    }
+
+    fn in_memory(&self) -> &Account {
+        self.stack.remote.as_ref().map_or(self.account(), |remote| remote.in_memory(self.index))
     }
 
     fn key(&self, key: &(impl KeyValue + ?Sized)) -> u64 {
-        if self.account().keyed { fingerprint(key) } else { 0 }
+        if self.account().keyed { self.stack.key_writer().hash(key) } else { 0 }
     }
 
     fn under(&self) -> Under {
@@ -109,15 +125,18 @@ impl LimitHandle {
 
     pub(super) fn peek_in_memory(&self, key: u64) -> Decision {
         let (under, now) = (self.under(), self.stack.clock.now());
-        if under.terms.unlimited && !under.unless_known {
+        if under.is_unlimited() {
             return Decision::UNLIMITED;
         }
-        let (standing, fits_at) = self.account().ledger.peek(key, &under, now);
-        let decision = Decision::at(standing, now);
-        if standing.remaining > 0 { decision } else { decision.refused(fits_at, now) }
+        peeked(self.account().ledger.peek(key, &under, now), now)
     }
 
     pub(super) fn restart_in_memory(&self, key: u64, used: u64) {
         self.account().ledger.restart(key, &self.under(), used, self.stack.clock.now());
     }
+}
+
+fn peeked((standing, fits_at): (Standing, u64), now: u64) -> Decision {
+    let decision = Decision::at(standing, now);
+    if standing.remaining > 0 { decision } else { decision.refused(fits_at, now) }
 }

@@ -55,7 +55,7 @@ impl RateLimiterBuilder {
     /// Makes the limiter, or names the setting that cannot work.
     pub fn build(self) -> Result<RateLimiter, ConfigError> {
         let account = Arc::new(Account::new("default", self.quota.terms()?, self.bounds)?);
-        let stack = Stack { accounts: [account.clone()].into(), clock: self.clock };
+        let stack = Stack { accounts: [account.clone()].into(), clock: self.clock, remote: None };
         Ok(RateLimiter { stack: stack.into(), account })
     }
 }

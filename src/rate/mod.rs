@@ -4,6 +4,8 @@ mod account;
 mod handle;
 mod limiter;
 mod settlement;
+#[cfg(feature = "redis")]
+mod shared;
 mod stack;
 mod waiting;
 
@@ -11,5 +13,7 @@ pub(crate) use account::{Account, Current};
 pub use handle::LimitHandle;
 pub use limiter::{RateLimiter, RateLimiterBuilder};
 pub use settlement::{Meter, Reservation};
-pub(crate) use stack::{Charges, Stack, Step};
+#[cfg(feature = "redis")]
+pub(crate) use shared::{Shared, SharedLimit};
+pub(crate) use stack::{Charges, Remote, Stack, Step};
 pub(crate) use waiting::Waiting;

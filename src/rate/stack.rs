@@ -1,16 +1,22 @@
 //! Several limits, one decision: all are charged or none is.
 
+use std::fmt::Debug;
+use std::future::Future;
+use std::pin::Pin;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::Account;
 use super::waiting::Place;
+use crate::algorithm::Standing;
 use crate::clock::Clock;
 use crate::decision::Decision;
+use crate::key_value::KeyWriter;
+use crate::observe::StoreSnapshot;
 use crate::rejection::{Origin, Reason, Rejection};
 use crate::store::list::NodeId;
-use crate::store::{Action, Charge, NEVER, Patience, Verdict};
+use crate::store::{Action, Charge, NEVER, Patience, Under, Verdict};
 
 /// In the order of their limits, which is the order in which locks are taken.
 pub(crate) type Charges = SmallVec<[Charge; 1]>;
@@ -19,17 +25,47 @@ pub(crate) type Charges = SmallVec<[Charge; 1]>;
 pub(crate) struct Stack {
     pub(crate) accounts: Box<[Arc<Account>]>,
     pub(crate) clock: Clock,
+    /// `None` if the accounts' own ledgers hold the state.
+    pub(crate) remote: Option<Box<dyn Remote>>,
+}
+
+pub(crate) type RemoteFuture<'a, T> =
+    Pin<Box<dyn Future<Output = Result<T, Rejection>> + Send + Sync + 'a>>;
+
+/// A store outside this process.
+pub(crate) trait Remote: Debug + Send + Sync {
+    /// Decides if it can without waiting for the store.
+    fn decide(&self, charges: &mut [Charge], patience: Patience, now: u64) -> Step;
+
+    /// Pays the rest, and leaves each shadow limit's verdict in its charge.
+    fn acquire<'a>(&'a self, charges: &'a mut Charges, patience: Patience) -> RemoteFuture<'a, ()>;
+
+    fn refund(&self, charge: &Charge, amount: u64);
+
+    fn surcharge(&self, charge: &Charge, amount: u64);
+
+    fn peek(&self, limit: usize, key: u64, under: Under) -> RemoteFuture<'_, (Standing, u64)>;
+
+    fn restart(&self, limit: usize, key: u64, under: Under, spent: u64) -> RemoteFuture<'_, ()>;
+
+    /// What this process keeps of a limit.
+    fn in_memory(&self, limit: usize) -> &Account;
+
+    fn waiting(&self, limit: usize) -> usize;
+
+    fn store(&self) -> StoreSnapshot;
 }
 
 pub(crate) enum Step {
     Admitted,
     Refused(Rejection),
-    Queued(Place),
+    /// In a line here, or else at a shared store.
+    Queued(Option<Place>),
 }
 
 /// The verdicts so far.
 #[derive(Default)]
-struct Tally {
+pub(super) struct Tally {
     /// The refusal with the longest wait: its retry time, limit and reason.
     refusal: Option<(u64, u32, Reason)>,
     refused_for_its_key: bool,
@@ -41,7 +77,7 @@ struct Tally {
 
 impl Tally {
     #[inline]
-    fn add(&mut self, limit: u32, keyed: bool, verdict: Verdict) {
+    pub(super) fn add(&mut self, limit: u32, keyed: bool, verdict: Verdict) {
         match verdict {
             Verdict::Fits => {}
             Verdict::Waits { turn } => self.line = self.line.max(Some((keyed, turn, limit))),
@@ -56,7 +92,7 @@ impl Tally {
 
     /// A shared limit that will have room by the request's turn has its say then, not now.
     #[inline]
-    fn standing_refusal(&self) -> Option<(u64, u32, Reason)> {
+    pub(super) fn standing_refusal(&self) -> Option<(u64, u32, Reason)> {
         self.refusal.filter(|(retry_at, ..)| {
             self.refused_for_its_key
                 || self.line.is_none_or(|(keyed, turn, _)| !keyed || turn < *retry_at)
@@ -64,7 +100,7 @@ impl Tally {
     }
 
     #[inline]
-    fn action(&self, limit: u32, keyed: bool) -> Action {
+    pub(super) fn action(&self, limit: u32, keyed: bool) -> Action {
         match self.line {
             _ if self.standing_refusal().is_some() => Action::Refuse,
             None => Action::Charge,
@@ -82,8 +118,16 @@ impl Stack {
         &self.accounts[charge.limit as usize]
     }
 
+    #[inline]
+    pub(crate) fn key_writer(&self) -> KeyWriter {
+        KeyWriter::for_store(self.remote.is_some())
+    }
+
     /// Decides on the charges that are not paid yet, except those of shadow limits.
     pub(crate) fn decide(&self, charges: &mut [Charge], patience: Patience, now: u64) -> Step {
+        if let Some(remote) = &self.remote {
+            return remote.decide(charges, patience, now);
+        }
         let mut tally = Tally::default();
         self.ask(charges, patience, now, &mut tally);
         if let Some((retry_at, limit, reason)) = tally.standing_refusal() {
@@ -95,7 +139,7 @@ impl Stack {
         let index = charges.partition_point(|charge| charge.limit < limit);
         let account = self.account(&charges[index]);
         let deadline = now.saturating_add(patience.under(account.ledger.terms(&charges[index])));
-        Step::Queued(Place { index, id, turn, deadline })
+        Step::Queued(Some(Place { index, id, turn, deadline }))
     }
 
     /// Asks the first charge's limit and, while that key is locked, the rest.
@@ -121,16 +165,20 @@ impl Stack {
     ) {
         for charge in charges.iter_mut().filter(|charge| !charge.paid) {
             let account = self.account(charge);
-            let mut refusal = None;
-            account.ledger.attempt(charge, Patience::OF_QUOTA, now, |verdict| match verdict {
-                // Charging a waiter ahead of time stands in for the line it would have joined.
-                Verdict::Fits | Verdict::Waits { .. } => Action::Charge,
-                Verdict::Refuses { reason, retry_at } => {
-                    refusal = Some(rejection(account, reason, retry_at, now));
-                    Action::Refuse
-                }
-            });
-            if let Some(mut rejection) = refusal {
+            let mut verdict = charge.verdict;
+            if self.remote.is_none() {
+                account.ledger.attempt(charge, Patience::OF_QUOTA, now, |given| {
+                    verdict = given;
+                    // Charging a waiter ahead of time stands in for the line it would have joined.
+                    if let Verdict::Refuses { .. } = given {
+                        Action::Refuse
+                    } else {
+                        Action::Charge
+                    }
+                });
+            }
+            if let Verdict::Refuses { reason, retry_at } = verdict {
+                let mut rejection = rejection(account, reason, retry_at, now);
                 rejection.origin = Origin::Shadow;
                 report(rejection);
             }
@@ -139,8 +187,10 @@ impl Stack {
 
     /// Gives back `amount` of a charge, if it was paid.
     pub(crate) fn refund(&self, charge: &Charge, amount: u64) {
-        if charge.paid && amount > 0 {
-            self.account(charge).ledger.refund(charge, amount, self.clock.now());
+        match &self.remote {
+            _ if !charge.paid || amount == 0 => {}
+            Some(remote) => remote.refund(charge, amount),
+            None => self.account(charge).ledger.refund(charge, amount, self.clock.now()),
         }
     }
 
@@ -150,8 +200,10 @@ impl Stack {
 
     /// Adds `amount` to a charge, if it was paid.
     pub(crate) fn surcharge(&self, charge: &Charge, amount: u64) {
-        if charge.paid && amount > 0 {
-            self.account(charge).ledger.surcharge(charge, amount, self.clock.now());
+        match &self.remote {
+            _ if !charge.paid || amount == 0 => {}
+            Some(remote) => remote.surcharge(charge, amount),
+            None => self.account(charge).ledger.surcharge(charge, amount, self.clock.now()),
         }
     }
 
@@ -175,7 +227,7 @@ pub(super) fn retry_after(retry_at: u64, now: u64) -> Option<u64> {
 
 impl Decision {
     #[inline]
-    pub(super) fn at(standing: crate::algorithm::Standing, now: u64) -> Self {
+    pub(super) fn at(standing: Standing, now: u64) -> Self {
         let reset_after = standing.fresh_at.saturating_sub(now);
         Self { remaining: standing.remaining, reset_after, ..Self::UNLIMITED }
     }

@@ -42,16 +42,19 @@ impl Waiting {
     pub(crate) fn new(
         stack: &Arc<Stack>,
         charges: Charges,
-        place: Place,
+        place: Option<Place>,
         patience: Patience,
         arrived: u64,
     ) -> Self {
-        Self { stack: stack.clone(), charges, place: Some(place), patience, arrived }
+        Self { stack: stack.clone(), charges, place, patience, arrived }
     }
 
     /// Waits in one line after another until every charge is paid or one is refused.
     pub(crate) async fn finish(mut self) -> (Charges, Result<(), Rejection>) {
-        let mut result = Ok(());
+        let mut result = match &self.stack.remote {
+            Some(remote) => remote.acquire(&mut self.charges, self.patience).await,
+            None => Ok(()),
+        };
         while let Some(place) = self.place {
             let served = turn(&self.stack, &self.charges[place.index], place).await;
             let now = self.stack.clock.now();
@@ -68,7 +71,7 @@ impl Waiting {
             match self.stack.decide(&mut self.charges, patience, now) {
                 Step::Admitted => {}
                 Step::Refused(rejection) => result = Err(rejection),
-                Step::Queued(place) => self.place = Some(place),
+                Step::Queued(place) => self.place = place,
             }
         }
         if result.is_err() {
@@ -97,6 +100,12 @@ impl Drop for Waiting {
     }
 }
 
+/// When a waiter that is not first looks at its line. It is woken when it comes first; this is for
+/// those ahead not being polled, and backs off so that a stall does not wake a line over and over.
+pub(super) fn backstop(foreseen_turn: u64, now: u64) -> u64 {
+    if now < foreseen_turn { foreseen_turn } else { now + (now - foreseen_turn).max(TIMER_SLACK) }
+}
+
 /// Waits until the charge is served, or `None` if its time runs out.
 async fn turn(stack: &Stack, charge: &Charge, place: Place) -> Option<Standing> {
     let ledger = &stack.account(charge).ledger;
@@ -109,10 +118,7 @@ async fn turn(stack: &Stack, charge: &Charge, place: Place) -> Option<Standing> 
                 Turn::Served(standing) => return Poll::Ready(Some(standing)),
                 _ if now >= deadline => return Poll::Ready(None),
                 Turn::First { at } => at,
-                // It is woken when it comes first. This alarm is for those ahead not being
-                // polled, and backs off so that a stall does not wake a whole line over and over.
-                Turn::Behind if now < place.turn => place.turn,
-                Turn::Behind => now + (now - place.turn).max(TIMER_SLACK),
+                Turn::Behind => backstop(place.turn, now),
             };
             ready!(alarm.poll(wake_at.min(deadline), cx));
         }

@@ -2,13 +2,26 @@
 
 pub(crate) mod list;
 pub(crate) mod memory;
+#[cfg(feature = "redis")]
+pub(crate) mod redis;
 pub(crate) mod table;
 
 use std::sync::Arc;
 
 use crate::algorithm::Standing;
+use crate::clock::Clock;
 use crate::quota::Terms;
 use crate::rejection::Reason;
+
+/// Where limits keep their state, and by which clock.
+#[derive(Clone, Debug, Default)]
+pub struct Site {
+    pub(crate) clock: Clock,
+    #[cfg(feature = "redis")]
+    pub(crate) store: Option<redis::RedisStore>,
+    #[cfg(not(feature = "redis"))]
+    pub(crate) store: Option<std::convert::Infallible>,
+}
 
 /// What one request asks of one limit.
 #[derive(Clone, Debug)]
@@ -24,12 +37,59 @@ pub(crate) struct Charge {
     pub(crate) terms: Option<Arc<Terms>>,
     /// Written by the store.
     pub(crate) standing: Standing,
+    /// Written by a shared store, whose answers come later than the question.
+    pub(crate) verdict: Verdict,
+    #[cfg(feature = "redis")]
+    pub(crate) receipt: Receipt,
+}
+
+/// Where a charge to a shared store was paid, so that a refund finds it.
+#[cfg(feature = "redis")]
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Receipt {
+    None,
+    Redis(u64),
+    /// In Redis, as a turn that was booked ahead.
+    Turn(u64),
+    Lease(u32),
+    /// In memory while Redis failed, with what each unit counted for.
+    Local(u32),
+}
+
+/// What a limit does while its shared store fails.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StoreFailure {
+    /// Each node enforces its share of the limit in memory, from what it last knew was left.
+    #[default]
+    Local,
+    /// Requests pass uncounted.
+    Allow,
+    /// Requests get a 503.
+    Refuse,
 }
 
 impl Charge {
     #[inline]
     pub(crate) fn new(key: u64, cost: u64, terms: Option<Arc<Terms>>) -> Self {
-        Self { limit: 0, paid: false, key, cost, floor: 0, terms, standing: Standing::default() }
+        Self {
+            limit: 0,
+            paid: false,
+            key,
+            cost,
+            floor: 0,
+            terms,
+            standing: Standing::default(),
+            verdict: Verdict::Fits,
+            #[cfg(feature = "redis")]
+            receipt: Receipt::None,
+        }
+    }
+
+    /// Whether `terms` could ever hold it.
+    #[inline]
+    pub(crate) fn fits_under(&self, terms: &Terms) -> bool {
+        self.cost.saturating_add(self.floor) < terms.too_large
     }
 }
 
@@ -42,6 +102,10 @@ pub(crate) struct Under {
 }
 
 impl Under {
+    pub(crate) fn is_unlimited(&self) -> bool {
+        self.terms.unlimited && !self.unless_known
+    }
+
     pub(crate) fn exactly(terms: &Terms) -> Self {
         Self { terms: *terms, unless_known: false }
     }

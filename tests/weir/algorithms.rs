@@ -1,11 +1,17 @@
-//! What only the in-memory limiter promises: nanosecond exactness, threads, and any clock.
+//! The conformance suite in memory, and what only memory promises: nanosecond exactness, threads, and any clock.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use tower_weir::*;
 
-use crate::conformance::ALGORITHMS;
+use crate::conformance::{ALGORITHMS, Store, conformance};
 use crate::support::*;
+
+async fn in_memory(check: impl AsyncFn(Store<'_>)) {
+    check(&|builder| builder).await;
+}
+
+conformance!(in_memory);
 
 #[test]
 fn the_bucket_is_exact_from_one_a_year_to_a_billion_a_second() {

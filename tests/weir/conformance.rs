@@ -421,11 +421,3 @@ macro_rules! conformance {
     )+};
 }
 pub(crate) use conformance;
-
-mod in_memory {
-    async fn run(check: impl AsyncFn(super::Store<'_>)) {
-        check(&|builder| builder).await;
-    }
-
-    super::conformance!(run);
-}

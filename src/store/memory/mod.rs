@@ -81,6 +81,11 @@ impl Ledger {
         charge.terms.as_deref().unwrap_or(&self.home)
     }
 
+    #[cfg(feature = "redis")]
+    pub(crate) fn bounds(&self) -> Bounds {
+        self.bounds
+    }
+
     pub(crate) fn keys(&self) -> usize {
         self.table.len()
     }
@@ -117,7 +122,7 @@ impl Ledger {
         choose: impl FnOnce(Verdict) -> Action,
     ) -> Option<NodeId> {
         let terms = charge.terms.as_deref().unwrap_or(&self.home);
-        if !Self::can_hold(terms, charge) {
+        if !charge.fits_under(terms) {
             charge.standing = self.peek(charge.key, &Under::exactly(terms), now).0;
             choose(Verdict::Refuses { reason: Reason::TooLarge, retry_at: NEVER });
             return None;
@@ -155,10 +160,6 @@ impl Ledger {
         place
     }
 
-    fn can_hold(terms: &Terms, charge: &Charge) -> bool {
-        charge.cost.saturating_add(charge.floor) < terms.too_large
-    }
-
     /// Counts a charge that would wait against the bound over all keys.
     #[inline]
     fn book_place(&self, verdict: Verdict) -> Verdict {
@@ -192,7 +193,10 @@ impl Ledger {
     }
 
     fn recall(shard: &Shard<Cell>, key: u64, rate: &Rate, now: u64) -> Option<Usage> {
-        Some(Usage::new(*rate, Counter::spent_until(rate, shard.recovers_at(key, now)?)))
+        Some(Usage::new(
+            *rate,
+            Counter::spent_until(rate, rate.capacity, shard.recovers_at(key, now)?),
+        ))
     }
 
     /// Edits a key's usage. An unknown key is made under the rate `absent`, or else left alone.
@@ -252,6 +256,27 @@ impl Ledger {
             }
             usage.restart(now, spent);
             usage.wake_first(wakeups);
+        });
+    }
+
+    /// Copies where a key stands elsewhere.
+    #[cfg(feature = "redis")]
+    pub(crate) fn overwrite(
+        &self,
+        key: u64,
+        rate: &Rate,
+        spent: u64,
+        fresh_at: u64,
+        banned_until: u64,
+        now: u64,
+    ) {
+        self.table.tend(now, self);
+        self.edit(key, Some(rate), now, |usage, now, _| {
+            (usage.rate, usage.banned_until) = (*rate, banned_until);
+            usage.counter = Counter::spent_until(rate, spent, fresh_at);
+            // What is leased out counts as spent, though it is not in `fresh_at`.
+            let leased = spent.saturating_sub(usage.counter.spent(rate, now));
+            usage.counter.charge(rate, now, leased);
         });
     }
 

@@ -1,0 +1,238 @@
+//! Rate limits whose state is in Redis.
+
+mod exact;
+mod fallback;
+mod leases;
+mod notes;
+mod turns;
+
+use std::sync::{Arc, Weak};
+
+use fallback::Fallback;
+use notes::Notes;
+use smallvec::smallvec;
+use turns::Turns;
+
+use super::stack::{Remote, RemoteFuture, rejection};
+use super::{Account, Charges, Step};
+use crate::algorithm::Standing;
+use crate::clock::{Clock, SECOND};
+use crate::error::ConfigError;
+use crate::quota::{Rate, Terms};
+use crate::rejection::{Reason, Rejection};
+use crate::store::redis::{Ask, Keyspace, Kind, Link, Name, Operation, Record, Tenant};
+use crate::store::{Charge, NEVER, Patience, Receipt, Under};
+
+/// One limit's part in a shared store.
+pub(crate) struct SharedLimit {
+    itself: Weak<Self>,
+    link: Arc<Link>,
+    account: Arc<Account>,
+    clock: Clock,
+    space: Arc<Keyspace>,
+    notes: Notes,
+    turns: Turns,
+    fallback: Fallback,
+}
+
+/// The limits of one layer, in their order.
+pub(crate) struct Shared {
+    limits: Box<[Arc<SharedLimit>]>,
+    /// The same limits in this node's memory, for when Redis fails.
+    in_memory: Arc<super::Stack>,
+    link: Arc<Link>,
+    clock: Clock,
+}
+
+impl SharedLimit {
+    pub(crate) fn new(
+        link: &Arc<Link>,
+        account: &Arc<Account>,
+        clock: &Clock,
+    ) -> Result<Arc<Self>, ConfigError> {
+        link.settings.check()?;
+        let space = link.keyspace("rate", &account.name)?;
+        let (notes, fallback) =
+            (Notes::new(account.ledger.bounds().max_keys)?, Fallback::new(account)?);
+        let limit = Arc::new_cyclic(|itself| Self {
+            itself: itself.clone(),
+            link: link.clone(),
+            account: account.clone(),
+            clock: clock.clone(),
+            space,
+            notes,
+            turns: Turns::default(),
+            fallback,
+        });
+        link.add_tenant(Arc::downgrade(&limit) as Weak<dyn Tenant>);
+        Ok(limit)
+    }
+
+    fn terms<'a>(&'a self, charge: &'a Charge) -> &'a Terms {
+        self.account.ledger.terms(charge)
+    }
+
+    fn ask(
+        &self,
+        key: u64,
+        rate: &Rate,
+        amount: u64,
+        numbers: [u64; 4],
+        flag: bool,
+    ) -> (Name, Ask) {
+        let ask = Ask { rate: *rate, now: self.clock.if_manual(), amount, numbers, flag };
+        (Name { space: self.space.clone(), key }, ask)
+    }
+
+    fn operation(
+        &self,
+        kind: Kind,
+        key: u64,
+        rate: &Rate,
+        amount: u64,
+        numbers: [u64; 4],
+        flag: bool,
+    ) -> Operation {
+        Operation { kind, asks: smallvec![self.ask(key, rate, amount, numbers, flag)] }
+    }
+
+    /// With `is_turn`, it is given back only if no later turn was counted from it.
+    fn refund_in_redis(&self, key: u64, rate: &Rate, amount: u64, receipt: u64, is_turn: bool) {
+        self.notes.forget_refusal(key);
+        self.link.post(self.operation(
+            Kind::Refund,
+            key,
+            rate,
+            amount,
+            [receipt, 0, 0, 0],
+            is_turn,
+        ));
+    }
+
+    fn refund(&self, charge: &Charge, amount: u64) {
+        let terms = self.terms(charge);
+        match charge.receipt {
+            Receipt::None => {}
+            Receipt::Redis(receipt) => {
+                self.refund_in_redis(charge.key, &terms.rate, amount, receipt, false)
+            }
+            Receipt::Turn(receipt) => {
+                self.refund_in_redis(charge.key, &terms.rate, amount, receipt, true)
+            }
+            Receipt::Lease(round) => self.refund_to_lease(charge.key, amount, round),
+            Receipt::Local(scale) => self.refund_locally(charge, amount, scale),
+        }
+    }
+
+    async fn adjust(
+        &self,
+        kind: Kind,
+        key: u64,
+        under: &Under,
+        amount: u64,
+    ) -> Result<Record, Rejection> {
+        let operation =
+            self.operation(kind, key, &under.terms.rate, amount, [0; 4], under.unless_known);
+        match self.link.ask(operation).await {
+            Ok(answer) => Ok(answer.records[0]),
+            Err(_) => Err(self.unavailable()),
+        }
+    }
+
+    fn unavailable(&self) -> Rejection {
+        rejection(&self.account, Reason::Unavailable, SECOND, 0)
+    }
+}
+
+impl Tenant for SharedLimit {
+    fn tick(&self) {
+        self.settle_leases();
+    }
+
+    fn resume(&self) {
+        self.report_local_spending();
+    }
+}
+
+/// A record's standing on the limit's own clock.
+fn standing(record: &Record, now: u64) -> Standing {
+    let Standing { remaining, fresh_at, renews_at } = record.standing;
+    Standing { remaining, fresh_at: now + fresh_at, renews_at: now + renews_at }
+}
+
+impl Shared {
+    pub(crate) fn new(link: &Arc<Link>, limits: Vec<Arc<SharedLimit>>, clock: &Clock) -> Self {
+        let accounts = limits.iter().map(|limit| limit.fallback.account.clone()).collect();
+        let in_memory = super::Stack { accounts, clock: clock.clone(), remote: None }.into();
+        Self { limits: limits.into(), in_memory, link: link.clone(), clock: clock.clone() }
+    }
+
+    fn limit(&self, charge: &Charge) -> &Arc<SharedLimit> {
+        &self.limits[charge.limit as usize]
+    }
+}
+
+impl Remote for Shared {
+    fn decide(&self, charges: &mut [Charge], patience: Patience, now: u64) -> Step {
+        self.decide_without_asking(charges, patience, now)
+    }
+
+    fn acquire<'a>(&'a self, charges: &'a mut Charges, patience: Patience) -> RemoteFuture<'a, ()> {
+        Box::pin(self.ask_redis(charges, patience))
+    }
+
+    fn refund(&self, charge: &Charge, amount: u64) {
+        self.limit(charge).refund(charge, amount);
+    }
+
+    fn surcharge(&self, charge: &Charge, amount: u64) {
+        let limit = self.limit(charge);
+        let operation = limit.operation(
+            Kind::Add,
+            charge.key,
+            &limit.terms(charge).rate,
+            amount,
+            [0; 4],
+            false,
+        );
+        if !self.link.post(operation) {
+            limit.surcharge_locally(charge, amount);
+        }
+    }
+
+    fn peek(&self, limit: usize, key: u64, under: Under) -> RemoteFuture<'_, (Standing, u64)> {
+        Box::pin(async move {
+            let record = self.limits[limit].adjust(Kind::Peek, key, &under, 0).await?;
+            let now = self.clock.now();
+            Ok(if under.terms.is_zero() && !under.unless_known {
+                (Standing { remaining: 0, fresh_at: now, renews_at: now }, NEVER)
+            } else {
+                (standing(&record, now), now + record.after)
+            })
+        })
+    }
+
+    fn restart(&self, limit: usize, key: u64, under: Under, spent: u64) -> RemoteFuture<'_, ()> {
+        Box::pin(async move {
+            let limit = &self.limits[limit];
+            let record = limit.adjust(Kind::Restart, key, &under, spent).await?;
+            limit.notes.forget_refusal(key);
+            limit.mirror(key, &under.terms, &record, self.clock.now());
+            Ok(())
+        })
+    }
+
+    fn in_memory(&self, limit: usize) -> &Account {
+        &self.limits[limit].fallback.account
+    }
+
+    fn waiting(&self, limit: usize) -> usize {
+        self.limits[limit].turns.waiting()
+    }
+
+    fn store(&self) -> crate::observe::StoreSnapshot {
+        self.link.snapshot()
+    }
+}
+
+opaque_debug!(Shared, SharedLimit);

@@ -1,0 +1,207 @@
+//! A node's side of a store: the outbox, and what is known of Redis's health.
+
+use std::collections::VecDeque;
+use std::future::Future;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use tokio::sync::{Notify, oneshot};
+
+use super::Settings;
+use super::driver;
+use super::permits::{Holding, Holdings};
+use super::wire::{Keyspace, Name, Operation, Records};
+use crate::clock::Clock;
+use crate::error::{ConfigError, require};
+use crate::key_value::KeyWriter;
+use crate::observe::StoreStats;
+use crate::sync::Mutex;
+
+/// With this many operations unsent, Redis is not keeping up, and further ones fail at once.
+const MAX_OUTBOX: usize = 1 << 18;
+
+/// Why Redis gave no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    /// It never saw the operation.
+    NotSent,
+    /// It may have run it.
+    Unanswered,
+    /// What is under the key is not ours.
+    Foreign,
+}
+
+pub(crate) struct Answer {
+    pub(crate) records: Records,
+    /// For permits that were granted.
+    pub(crate) holding: Option<Holding>,
+}
+
+pub(super) enum Recipient {
+    Nobody,
+    /// With the time from which its deadline runs.
+    Waiter(oneshot::Sender<Result<Answer, Failure>>, u64),
+    Callback(Box<dyn FnOnce(Option<Records>) + Send + Sync>),
+}
+
+pub(super) struct Letter {
+    pub(super) operation: Operation,
+    pub(super) recipient: Recipient,
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    pub(super) letters: VecDeque<Letter>,
+    pub(super) has_driver: bool,
+}
+
+/// Limits that have work to do between requests.
+pub(crate) trait Tenant: Send + Sync {
+    /// About every 100 ms while Redis is up.
+    fn tick(&self);
+
+    /// Redis answers again. What is posted here reaches it before any new decision.
+    fn resume(&self);
+}
+
+pub(crate) struct Link {
+    pub(crate) settings: Settings,
+    /// Real time, whatever clocks the limits use.
+    pub(super) clock: Clock,
+    pub(super) node: u64,
+    pub(super) outbox: Mutex<Outbox>,
+    pub(super) posted: Notify,
+    pub(super) holdings: Mutex<Holdings>,
+    tenants: Mutex<Vec<Weak<dyn Tenant>>>,
+    keyspaces: Mutex<Vec<Weak<Keyspace>>>,
+    /// Where each node holds one permit, so that they can be counted.
+    pub(super) roll_call: Name,
+    pub(super) nodes: AtomicU64,
+    pub(super) serial: AtomicU64,
+    pub(super) is_down: AtomicBool,
+    pub(crate) stats: StoreStats,
+}
+
+impl Link {
+    pub(super) fn new(settings: Settings) -> Self {
+        let salt = KeyWriter::stable().hash(&settings.namespace);
+        let space = Keyspace { prefix: format!("weir:1:{}:nodes", settings.namespace), salt };
+        let roll_call = Name { space: space.into(), key: 0 };
+        let mut holdings = Holdings::default();
+        holdings.add(&roll_call, 1);
+        Self {
+            settings,
+            clock: Clock::default(),
+            // Seeded by the system, so that processes started together differ. Lua keeps 53 bits.
+            node: ahash::RandomState::new().hash_one(0) >> 11,
+            outbox: Mutex::default(),
+            posted: Notify::new(),
+            holdings: Mutex::new(holdings),
+            tenants: Mutex::default(),
+            keyspaces: Mutex::default(),
+            roll_call,
+            nodes: AtomicU64::new(1),
+            serial: AtomicU64::new(1),
+            is_down: AtomicBool::new(false),
+            stats: StoreStats::default(),
+        }
+    }
+
+    /// Claims the keys of the limit `name`, of the `kind` "rate" or "permits".
+    pub(crate) fn keyspace(&self, kind: &str, name: &str) -> Result<Arc<Keyspace>, ConfigError> {
+        let prefix = format!("weir:1:{}:{kind}:{name}", self.settings.namespace);
+        let mut keyspaces = self.keyspaces.lock();
+        keyspaces.retain(|space| space.strong_count() > 0);
+        let is_taken =
+            keyspaces.iter().filter_map(Weak::upgrade).any(|space| space.prefix == prefix);
+        require(
+            !is_taken,
+            "another layer on this store has a limit of this name, and they would share counters; \
+             rename one, or clone the layer to share them",
+        )
+        .map_err(|error| error.in_limit(name))?;
+        let space = Arc::new(Keyspace { prefix, salt: self.roll_call.space.salt });
+        keyspaces.push(Arc::downgrade(&space));
+        Ok(space)
+    }
+
+    pub(crate) fn add_tenant(&self, tenant: Weak<dyn Tenant>) {
+        let mut tenants = self.tenants.lock();
+        tenants.retain(|tenant| tenant.strong_count() > 0);
+        tenants.push(tenant);
+    }
+
+    pub(super) fn tenants(&self) -> impl Iterator<Item = Arc<dyn Tenant>> + use<> {
+        self.tenants.lock().clone().into_iter().filter_map(|tenant| tenant.upgrade())
+    }
+
+    pub(super) fn return_letters(&self) {
+        let letters = std::mem::take(&mut self.outbox.lock().letters);
+        letters.into_iter().for_each(|letter| letter.recipient.fail(Failure::NotSent));
+    }
+
+    /// How many nodes use the namespace, as last counted.
+    pub(crate) fn nodes(&self) -> u64 {
+        self.nodes.load(Relaxed)
+    }
+
+    pub(crate) fn is_down(&self) -> bool {
+        self.is_down.load(Relaxed)
+    }
+
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.settings.is_cluster()
+    }
+
+    /// Sends `operation` now, whether or not the answer is awaited.
+    pub(crate) fn ask(
+        self: &Arc<Self>,
+        operation: Operation,
+    ) -> impl Future<Output = Result<Answer, Failure>> + use<> {
+        let (sender, answer) = oneshot::channel();
+        self.send(operation, Recipient::Waiter(sender, self.clock.now()));
+        async { answer.await.unwrap_or(Err(Failure::NotSent)) }
+    }
+
+    /// False if it was not sent, as Redis is down.
+    pub(crate) fn post(self: &Arc<Self>, operation: Operation) -> bool {
+        self.send(operation, Recipient::Nobody)
+    }
+
+    /// Calls `then` on the driver's task, or drops it if the operation was not sent.
+    pub(crate) fn post_then(
+        self: &Arc<Self>,
+        operation: Operation,
+        then: impl FnOnce(Option<Records>) + Send + Sync + 'static,
+    ) -> bool {
+        self.send(operation, Recipient::Callback(Box::new(then)))
+    }
+
+    /// For [`Tenant::resume`], when requests still take Redis to be down.
+    pub(crate) fn post_on_resuming(&self, operation: Operation) {
+        self.outbox.lock().letters.push_back(Letter { operation, recipient: Recipient::Nobody });
+    }
+
+    fn send(self: &Arc<Self>, operation: Operation, recipient: Recipient) -> bool {
+        let mut outbox = self.outbox.lock();
+        // The driver starts on first use, and again if its runtime has gone.
+        let runtime =
+            (!outbox.has_driver).then(tokio::runtime::Handle::try_current).and_then(Result::ok);
+        outbox.has_driver |= runtime.is_some();
+        let is_sent = outbox.has_driver && !self.is_down() && outbox.letters.len() < MAX_OUTBOX;
+        let was_empty = outbox.letters.is_empty();
+        if is_sent {
+            outbox.letters.push_back(Letter { operation, recipient });
+        }
+        let fills_a_batch = outbox.letters.len() == driver::WORTH_A_SECOND_CALL;
+        drop(outbox);
+        if let Some(runtime) = runtime {
+            runtime.spawn(driver::Driver::new(self.clone()).run());
+        } else if is_sent && (was_empty || fills_a_batch) {
+            self.posted.notify_one();
+        }
+        is_sent
+    }
+}
+
+opaque_debug!(Link);

@@ -1,0 +1,17 @@
+//! Tests against real Redis servers, which they start and stop. `tests/run` runs them.
+//!
+//! Set `REDIS_SERVER` to test another build, such as `valkey-server`.
+#![allow(clippy::disallowed_methods, reason = "tests measure time from outside")]
+
+#[path = "../weir/conformance.rs"]
+mod conformance;
+mod exact;
+mod faults;
+mod permits;
+mod proxy;
+mod servers;
+#[allow(dead_code, reason = "the other test binary uses the rest")]
+#[path = "../weir/support.rs"]
+mod support;
+mod tiered;
+mod topologies;

@@ -1,0 +1,88 @@
+//! Concurrency limits that nodes share.
+
+use axum::Router;
+use futures_util::future::join_all;
+use tokio::time::sleep;
+use tower_weir::*;
+
+use crate::faults::comes_back;
+use crate::servers::*;
+use crate::support::*;
+
+fn node(builder: Builder<ConcurrencyLimitLayer>, store: RedisStore) -> Router {
+    handlers().layer(builder.store(store).build().unwrap())
+}
+
+/// The responses that passed. Each holds its permit until it is dropped.
+async fn open(node: &Router, names: &[&str]) -> Vec<axum::response::Response> {
+    let responses = join_all(names.iter().map(|name| send(node, user(name)))).await;
+    responses.into_iter().filter(|response| response.status() == 200).collect()
+}
+
+#[tokio::test]
+async fn nodes_share_the_total_and_each_key() {
+    let (server, cluster) = (Server::start(), Cluster::start());
+    for stores in [[server.node(), server.node()], [cluster.node("test"), cluster.node("test")]] {
+        let [first, second] = stores
+            .map(|store| node(ConcurrencyLimitLayer::builder(4).per_key(by_user(), 2), store));
+        let held = open(&first, &["a", "a", "a", "b"]).await;
+        assert_eq!(held.len(), 3);
+        assert_eq!(rejection(&send(&second, user("a")).await).limit(), "concurrency-per-key");
+        let more = open(&second, &["b", "c"]).await;
+        assert_eq!(more.len(), 1);
+        drop((held, more));
+        eventually("all are free", async || open(&second, &["a", "a", "b", "b"]).await.len() == 4)
+            .await;
+    }
+}
+
+#[tokio::test]
+async fn a_queued_request_gets_the_permit_that_another_node_frees() {
+    let server = Server::start();
+    let [first, second] =
+        [(); 2].map(|()| node(ConcurrencyLimitLayer::builder(1).queue(5, secs(20)), server.node()));
+    let held = open(&first, &["a"]).await;
+    let waiter = tokio::spawn(async move { status(&second, get("/")).await });
+    sleep(ms(200)).await;
+    assert!(!waiter.is_finished());
+    drop(held);
+    assert_eq!(waiter.await.unwrap(), 200);
+}
+
+#[test]
+fn a_permit_is_renewed_while_its_node_lives_and_lapses_when_it_dies() {
+    let server = Server::start();
+    let [doomed, survivor] = [(); 2].map(|()| tokio::runtime::Runtime::new().unwrap());
+    let [first, second] = [(); 2].map(|()| node(ConcurrencyLimitLayer::builder(1), server.node()));
+    let held = doomed.block_on(open(&first, &["a"]));
+    std::thread::sleep(ms(5_500));
+    assert_eq!(survivor.block_on(status(&second, get("/"))), 429);
+    drop(doomed);
+    survivor.block_on(eventually("it lapses", async || {
+        sleep(ms(100)).await;
+        status(&second, get("/")).await == 200
+    }));
+    drop(held);
+}
+
+#[tokio::test]
+async fn in_an_outage_each_node_keeps_to_its_share_and_afterwards_redis_knows_again() {
+    let mut server = Server::start();
+    let stores = [server.node(), server.node()];
+    let [first, second] =
+        stores.clone().map(|store| node(ConcurrencyLimitLayer::builder(10), store));
+    let refusing =
+        ConcurrencyLimitLayer::builder(10).name("strict").on_store_failure(StoreFailure::Refuse);
+    let refusing = node(refusing, stores[0].clone());
+    let mut held = open(&first, &["a"; 2]).await;
+    open(&second, &["a"]).await;
+    eventually("both are counted", async || stores[0].snapshot().nodes == 2).await;
+
+    server.kill();
+    held.extend(open(&first, &["a"; 9]).await);
+    assert_eq!((held.len(), status(&refusing, get("/")).await), (6, 503));
+    eventually("both know", async || !stores[1].snapshot().is_up).await;
+    server.restart();
+    join_all(stores.iter().map(comes_back)).await;
+    assert_eq!(open(&second, &["a"; 9]).await.len(), 4);
+}

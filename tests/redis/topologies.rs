@@ -1,0 +1,189 @@
+//! Cluster, Sentinel, passwords and TLS.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use futures_util::future::join_all;
+use tower_weir::*;
+
+use crate::conformance::{ALGORITHMS, Store, conformance};
+use crate::exact::{api, shared};
+use crate::faults::comes_back;
+use crate::proxy::{Fault, Proxy};
+use crate::servers::*;
+use crate::support::*;
+
+async fn on_a_cluster(check: impl AsyncFn(Store<'_>)) {
+    let (cluster, namespaces) = (Cluster::start(), AtomicU32::new(0));
+    check(&|builder| builder.store(cluster.node(&namespaces.fetch_add(1, Relaxed).to_string())))
+        .await;
+}
+
+conformance!(on_a_cluster);
+
+fn strict(quota: Quota) -> Limit {
+    api(quota).on_store_failure(StoreFailure::Refuse)
+}
+
+#[tokio::test]
+async fn a_stack_over_several_slots_holds_and_keys_spread() {
+    let cluster = Cluster::start();
+    let names: Vec<_> = ["", "{}", "{a}", "a{b}c", "}{"]
+        .map(String::from)
+        .into_iter()
+        .chain((5..100).map(|n| n.to_string()))
+        .collect();
+    for algorithm in ALGORITHMS {
+        let store = cluster.node(&format!("{algorithm:?}"));
+        let total = Limit::new("total", Quota::per_day(250).algorithm(algorithm));
+        let layer = RateLimitLayer::builder()
+            .limit(strict(Quota::per_day(2).algorithm(algorithm)))
+            .limit(total);
+        let layer = layer.store(store.clone()).build().unwrap();
+        let app = app(&layer);
+        for expected in [200, 200, 429] {
+            let answers = timed(
+                &app,
+                names.iter().take(if expected == 200 { 100 } else { 40 }).map(|name| user(name)),
+            )
+            .await;
+            assert!(
+                answers.iter().all(|(status, _)| *status == expected),
+                "{algorithm:?}: {answers:?}"
+            );
+        }
+        assert_eq!((remaining(&layer, "total", &()).await, store.snapshot().failures), (50, 0));
+    }
+    assert!(
+        cluster.0.iter().all(|node| node.run::<Vec<String>>("KEYS weir:1:*:rate:*").len() > 100)
+    );
+}
+
+#[tokio::test]
+async fn a_slot_that_moves_under_load_keeps_its_state() {
+    let cluster = Cluster::start();
+    let app = app(&shared(cluster.node("test"), strict(Quota::per_day(300))));
+    assert_eq!(passing(&app, 100, || user("a")).await, 100);
+
+    let holds = |node: &Server| node.run::<Vec<String>>("KEYS weir:1:*:rate:*").pop();
+    let (index, key) =
+        cluster.0.iter().enumerate().find_map(|(index, node)| Some((index, holds(node)?))).unwrap();
+    let (from, to) = (&cluster.0[index], &cluster.0[(index + 1) % 3]);
+    let slot: u16 = from.run(&format!("CLUSTER KEYSLOT {key}"));
+    let [from_id, to_id] = [from, to].map(|node| node.run::<String>("CLUSTER MYID"));
+    to.run::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {from_id}"));
+    from.run::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {to_id}"));
+    assert_eq!(passing(&app, 50, || user("a")).await, 50);
+    let keys = from.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 99")).join(" ");
+    from.run::<()>(&format!("MIGRATE 127.0.0.1 {}  0 1000 KEYS {keys}", to.port));
+    assert_eq!(passing(&app, 50, || user("a")).await, 50);
+    [to, from].iter().for_each(|node| node.run(&format!("CLUSTER SETSLOT {slot} NODE {to_id}")));
+    assert_eq!(passing(&app, 150, || user("a")).await, 100);
+    assert_eq!(holds(to), Some(key));
+}
+
+#[tokio::test]
+async fn a_call_that_the_cluster_client_sends_again_is_charged_once() {
+    let server = Server::with(&format!(
+        "cluster-enabled yes\ncluster-port {}\ncluster-announce-ip 127.0.0.1",
+        free_port()
+    ));
+    let proxy = Proxy::to(server.port).await;
+    server.run::<()>(&format!("CONFIG SET cluster-announce-port {}", proxy.port));
+    server.run::<()>("CLUSTER ADDSLOTSRANGE 0 16383");
+    wait_until("the cluster forms", || {
+        server.run::<String>("CLUSTER INFO").contains("cluster_state:ok")
+    });
+
+    let store = patient(RedisStore::cluster([format!("redis://127.0.0.1:{}", proxy.port)], "test"));
+    let layer = shared(store.clone(), strict(Quota::per_day(10)));
+    for _ in 0..3 {
+        assert_eq!(status(&app(&layer), user("a")).await, 200);
+        proxy.cause(Fault::LoseOneReply);
+        assert_eq!(status(&app(&layer), user("a")).await, 200);
+        assert!(proxy.is_spent());
+    }
+    assert_eq!((remaining(&layer, "api", "a").await, store.snapshot().failures), (4, 0));
+}
+
+#[tokio::test]
+async fn a_cluster_with_a_frozen_node_is_down_once_until_it_thaws() {
+    let cluster = Cluster::start();
+    cluster.0.iter().for_each(|node| node.run("CONFIG SET cluster-node-timeout 60000"));
+    let store = cluster.node("test").timeout(ms(500));
+    let app = app(&shared(store.clone(), api(Quota::per_day(1))));
+    let everyone = || timed(&app, (0..50).map(|n| user(&n.to_string())));
+    assert!(everyone().await.iter().all(|(status, _)| *status == 200));
+    cluster.0[1].signal("STOP");
+    for _ in 0..5 {
+        assert!(everyone().await.iter().all(|(status, _)| *status == 429));
+        tokio::time::sleep(ms(300)).await;
+    }
+    cluster.0[1].signal("CONT");
+    comes_back(&store).await;
+    assert_eq!(store.snapshot().outages, 1);
+}
+
+#[tokio::test]
+async fn sentinel_is_followed_to_the_new_primary() {
+    let mut primary = Server::start();
+    let replica = Server::with(&format!("replicaof 127.0.0.1 {}", primary.port));
+    wait_until("the replica follows", || {
+        replica.run::<String>("INFO replication").contains("master_link_status:up")
+    });
+    let watch = format!(
+        "sentinel monitor shop 127.0.0.1 {} 1\nsentinel down-after-milliseconds shop 500",
+        primary.port
+    );
+    let sentinel = Server::with(&watch);
+    wait_until("the sentinel knows it", || {
+        format!("{:?}", sentinel.run::<redis::Value>("SENTINEL replicas shop")).contains("\"ok\"")
+    });
+
+    let sentinels = [format!("redis://127.0.0.1:{}", free_port()), sentinel.url()];
+    let store = RedisStore::sentinel(sentinels, "redis://shop", "test").unwrap().timeout(secs(1));
+    let app = app(&shared(store.clone(), strict(Quota::per_day(5))));
+    assert_eq!(passing(&app, 2, || user("a")).await, 2);
+    wait_until("it is replicated", || replica.run::<Vec<String>>("KEYS *rate*").len() == 1);
+    tokio::time::sleep(ms(100)).await;
+    primary.kill();
+    assert_eq!(status(&app, user("a")).await, 503);
+    comes_back(&store).await;
+    assert_eq!(passing(&app, 9, || user("a")).await, 3);
+}
+
+#[tokio::test]
+async fn an_acl_user_over_tls() {
+    #[allow(deprecated, reason = "ring builds in seconds")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let (identity, files, port) = (
+        rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(),
+        tempfile::tempdir().unwrap(),
+        free_port(),
+    );
+    let [certificate, key] =
+        [("crt", identity.cert.pem()), ("key", identity.signing_key.serialize_pem())].map(
+            |(name, pem)| {
+                std::fs::write(files.path().join(name), pem).unwrap();
+                files.path().join(name).display().to_string()
+            },
+        );
+    // These are the rights that docs/redis.md lists.
+    let rights = "~weir:* +eval +evalsha +time +type +get +mget +set +del +pexpire +@sortedset";
+    let _server = Server::with(&format!(
+        "tls-port {port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-auth-clients no\nuser default off\nuser weir on >p@ss {rights}"
+    ));
+    let logs = Logs::capture();
+    let tries = [("p%40ss", true), ("hunter2", true), ("p%40ss", false)].map(
+        async |(password, trusted)| {
+            let store = patient(RedisStore::new(
+                format!("rediss://weir:{password}@127.0.0.1:{port}"),
+                "test",
+            ));
+            let store = if trusted { store.tls_roots(identity.cert.pem()) } else { store };
+            let limit = strict(Quota::per_day(2).algorithm(Algorithm::SlidingLog));
+            statuses(&app(&shared(store, limit)), ["a"; 3].map(user)).await
+        },
+    );
+    assert_eq!(join_all(tries).await, [[200, 200, 429], [503; 3], [503; 3]]);
+    assert_eq!((logs.count("not answering"), logs.count("hunter2")), (2, 0));
+}
