@@ -1,12 +1,13 @@
 //! Where the time comes from. Inside the crate it is nanoseconds since the Unix epoch.
 
-use std::future::Future;
+use std::collections::BTreeMap;
+use std::future::{Future, poll_fn};
 use std::pin::Pin;
-use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub(crate) const MILLISECOND: u64 = 1_000_000;
@@ -87,10 +88,14 @@ impl Clock {
         self.start.saturating_add(elapsed).min(FOREVER)
     }
 
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self.source, Source::Manual(_))
+    }
+
     /// A manual clock's time, which also rules in Redis.
     #[cfg(feature = "redis")]
     pub(crate) fn if_manual(&self) -> Option<u64> {
-        matches!(self.source, Source::Manual(_)).then(|| self.now())
+        self.is_manual().then(|| self.now())
     }
 
     pub(crate) async fn sleep_until(&self, deadline: u64) {
@@ -100,8 +105,7 @@ impl Clock {
                 return;
             }
             if let Source::Manual(clock) = &self.source {
-                // The sender is in `self`, so the channel cannot close.
-                let _ = clock.0.subscribe().wait_for(|now| *now >= deadline).await;
+                clock.sleep_until(deadline).await;
             } else {
                 tokio::time::sleep_until(sample + Duration::from_nanos(deadline - now)).await;
             }
@@ -111,7 +115,23 @@ impl Clock {
 
 /// A clock that moves only when told to, for tests and simulations. Clones share the time.
 #[derive(Clone, Debug, Default)]
-pub struct ManualClock(Arc<watch::Sender<u64>>);
+pub struct ManualClock(Arc<Manual>);
+
+#[derive(Debug, Default)]
+struct Manual {
+    now: AtomicU64,
+    /// By deadline, and then by a number of their own.
+    sleepers: Mutex<BTreeMap<(u64, u64), Waker>>,
+    sleeps: AtomicU64,
+}
+
+struct Sleeper<'a>(&'a ManualClock, (u64, u64));
+
+impl Drop for Sleeper<'_> {
+    fn drop(&mut self) {
+        let _waker = self.0.sleepers().remove(&self.1);
+    }
+}
 
 impl ManualClock {
     /// A clock that stands at the Unix epoch.
@@ -121,16 +141,44 @@ impl ManualClock {
 
     /// Moves forward, and wakes the waiters whose time has come.
     pub fn advance(&self, by: Duration) {
-        self.0.send_modify(|now| *now = (*now + nanos(by)).min(FOREVER));
+        self.move_to(|now| (now + nanos(by)).min(FOREVER));
     }
 
     /// Jumps to `date`. Limits treat a step back as time standing still.
     pub fn set(&self, date: SystemTime) {
-        self.0.send_replace(since_epoch(date));
+        self.move_to(|_| since_epoch(date));
+    }
+
+    fn sleepers(&self) -> MutexGuard<'_, BTreeMap<(u64, u64), Waker>> {
+        self.0.sleepers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn move_to(&self, next: impl FnOnce(u64) -> u64) {
+        let (mut sleepers, mut due) = (self.sleepers(), Vec::new());
+        let now = next(self.now());
+        self.0.now.store(now, Ordering::Release);
+        while let Some(first) = sleepers.first_entry().filter(|first| first.key().0 <= now) {
+            due.push(first.remove());
+        }
+        drop(sleepers);
+        due.into_iter().for_each(Waker::wake);
     }
 
     fn now(&self) -> u64 {
-        *self.0.borrow()
+        self.0.now.load(Ordering::Acquire)
+    }
+
+    async fn sleep_until(&self, deadline: u64) {
+        let sleeper = Sleeper(self, (deadline, self.0.sleeps.fetch_add(1, Ordering::Relaxed)));
+        poll_fn(|cx| {
+            let mut sleepers = self.sleepers();
+            if self.now() >= deadline {
+                return Poll::Ready(());
+            }
+            sleepers.insert(sleeper.1, cx.waker().clone());
+            Poll::Pending
+        })
+        .await;
     }
 }
 

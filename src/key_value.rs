@@ -1,6 +1,7 @@
 //! What can be a key, and how it becomes a fingerprint.
 
 use std::borrow::Cow;
+use std::fmt::{Display, Write};
 use std::hash::{BuildHasher, Hasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, LazyLock};
@@ -12,6 +13,8 @@ use sha2::{Digest, Sha256};
 
 /// Providers commonly give one customer a /56, inside which addresses are free to change.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
+
+const MAX_SHOWN_BYTES: usize = 128;
 
 /// Callers choose the keys, so the hash has a secret that they cannot know.
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -49,6 +52,8 @@ pub struct KeyWriter(Sink);
 #[derive(Clone)]
 enum Sink {
     Secret(AHasher),
+    /// For people to read.
+    Text(String),
     /// The same in every process and release. `docs/redis.md` states the bytes.
     #[cfg(feature = "redis")]
     Stable(Box<Sha256>),
@@ -78,6 +83,21 @@ impl KeyWriter {
         Self(Sink::Stable(Box::default()))
     }
 
+    pub(crate) fn text() -> Self {
+        Self(Sink::Text(String::new()))
+    }
+
+    pub(crate) fn into_text(self) -> Option<String> {
+        if let Sink::Text(text) = self.0 { Some(text) } else { None }
+    }
+
+    #[inline(always)]
+    fn show(&mut self, part: impl Display) {
+        if let Sink::Text(text) = &mut self.0 {
+            let _ = write!(text, "{}{part}", if text.is_empty() { "" } else { " " });
+        }
+    }
+
     /// For keys that are, or are not, shared with other processes.
     #[inline(always)]
     pub(crate) fn for_store(is_shared: bool) -> Self {
@@ -92,6 +112,7 @@ impl KeyWriter {
     fn block(&mut self, block: u128) {
         match &mut self.0 {
             Sink::Secret(hasher) => hasher.write_u128(block),
+            Sink::Text(_) => {}
             #[cfg(feature = "redis")]
             Sink::Stable(hasher) => hasher.update(block.to_be_bytes()),
         }
@@ -102,6 +123,9 @@ impl KeyWriter {
         self.part(Kind::Bytes, bytes.len() as u64);
         match &mut self.0 {
             Sink::Secret(hasher) => hasher.write(bytes),
+            Sink::Text(_) => self.show(
+                String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_SHOWN_BYTES)]).escape_debug(),
+            ),
             #[cfg(feature = "redis")]
             Sink::Stable(hasher) => hasher.update(bytes),
         }
@@ -122,9 +146,16 @@ impl KeyWriter {
     #[inline(always)]
     pub(crate) fn address(&mut self, address: IpAddr, ipv6_prefix: u8) {
         match address.to_canonical() {
-            IpAddr::V4(address) => self.part(Kind::Ipv4, address.to_bits().into()),
+            IpAddr::V4(address) => {
+                self.show(address);
+                self.part(Kind::Ipv4, address.to_bits().into());
+            }
             IpAddr::V6(address) => {
                 let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
+                self.show(format_args!(
+                    "{}/{ipv6_prefix}",
+                    Ipv6Addr::from_bits(address.to_bits() & !host_bits)
+                ));
                 self.part(Kind::Ipv6, ipv6_prefix.into());
                 self.block(address.to_bits() & !host_bits);
             }
@@ -135,6 +166,7 @@ impl KeyWriter {
     pub(crate) fn finish(self) -> u64 {
         match self.0 {
             Sink::Secret(hasher) => hasher.finish(),
+            Sink::Text(_) => 0,
             #[cfg(feature = "redis")]
             Sink::Stable(hasher) => bytes::Buf::get_u64(&mut &hasher.finalize()[..]),
         }
@@ -163,6 +195,7 @@ impl<const N: usize> KeyValue for [u8; N] {
 impl KeyValue for u128 {
     #[inline]
     fn write(&self, key: &mut KeyWriter) {
+        key.show(self);
         match u64::try_from(*self) {
             Ok(narrow) => key.part(Kind::Integer, narrow),
             Err(_) => {
@@ -177,6 +210,7 @@ impl KeyValue for i128 {
     #[inline]
     fn write(&self, key: &mut KeyWriter) {
         if *self < 0 {
+            key.show("-");
             key.part(Kind::Negative, 0);
         }
         self.unsigned_abs().write(key);
@@ -200,7 +234,10 @@ impl<T: KeyValue> KeyValue for Option<T> {
     fn write(&self, key: &mut KeyWriter) {
         match self {
             Some(value) => value.write(key),
-            None => key.part(Kind::Absent, 0),
+            None => {
+                key.show("(none)");
+                key.part(Kind::Absent, 0);
+            }
         }
     }
 }

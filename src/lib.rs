@@ -12,7 +12,9 @@ macro_rules! opaque_debug {
     )+};
 }
 
+pub mod adaptive;
 mod algorithm;
+mod breaker;
 mod clock;
 mod concurrency;
 mod decision;
@@ -21,6 +23,7 @@ mod key_value;
 mod middleware;
 mod observe;
 mod policy;
+mod pressure;
 mod protocol;
 mod quota;
 mod rate;
@@ -28,19 +31,20 @@ mod rejection;
 mod store;
 mod sync;
 
+pub use adaptive::breaker::BreakerState;
 pub use clock::{Clock, ManualClock};
 pub use concurrency::{ConcurrencyLimiter, ConcurrencyLimiterBuilder, Permit};
 pub use decision::{Decision, Priority};
 pub use error::ConfigError;
 pub use key_value::{KeyValue, KeyWriter};
 pub use middleware::{
-    Blocking, BlockingLayer, BoxError, Budget, Builder, Cloneable, ConcurrencyLimit,
-    ConcurrencyLimitLayer, Gated, Outbound, RateLimit, RateLimitLayer, ResponseFuture,
-    UpgradePermit,
+    Blocking, BlockingLayer, BoxError, Budget, Builder, CircuitBreakerLayer, Cloneable,
+    ConcurrencyLimit, ConcurrencyLimitLayer, Degraded, Fallback, FallbackLayer, Gated, Outbound,
+    PressureLayer, RateLimit, RateLimitLayer, ResponseFuture, UpgradePermit,
 };
-pub use observe::{Distribution, StoreSnapshot};
+pub use observe::{Alert, Distribution, LimitSnapshot, Outcome, Snapshot, StoreSnapshot};
 pub use policy::{Key, Limit, Plans};
-pub use protocol::{ClientIp, Outcome, QuotaHeaders, ResponseBody};
+pub use protocol::{ClientIp, QuotaHeaders, ResponseBody};
 pub use quota::{Algorithm, Quota};
 pub use rate::{LimitHandle, Meter, RateLimiter, RateLimiterBuilder, Reservation};
 pub use rejection::{Reason, Rejection};

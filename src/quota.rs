@@ -158,6 +158,14 @@ impl Quota {
         Self { billing_day: Some(day), ..self }
     }
 
+    /// With another count, and the burst in proportion.
+    pub(crate) fn scaled_to(self, count: u64) -> Self {
+        let scale = |burst: u64| {
+            (u128::from(burst) * u128::from(count)).div_ceil(self.count.max(1).into()) as u64
+        };
+        Self { count, burst: self.burst.map(scale), ..self }
+    }
+
     pub(crate) fn terms(&self) -> Result<Terms, ConfigError> {
         let algorithm = self.algorithm.unwrap_or(match self.calendar {
             Some(_) if !self.paced => Algorithm::FixedWindow,

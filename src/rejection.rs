@@ -5,6 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::observe::Tag;
+
 /// Why a request was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -21,6 +23,12 @@ pub enum Reason {
     QueueFull,
     /// The request waited as long as it may.
     TimedOut,
+    /// The process or an adaptive limit is overloaded.
+    Overloaded,
+    /// An alert is firing, and the request's priority is shed meanwhile.
+    Shed,
+    /// A circuit breaker is open.
+    BreakerOpen,
     /// The shared store failed, and the limit is set to refuse then.
     Unavailable,
     /// The request's key is missing, too long, or given twice with different values.
@@ -30,6 +38,40 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// In the order of their declaration.
+    pub(crate) const ALL: [Self; 12] = [
+        Self::RateLimited,
+        Self::Banned,
+        Self::TooLarge,
+        Self::TooManyInFlight,
+        Self::QueueFull,
+        Self::TimedOut,
+        Self::Overloaded,
+        Self::Shed,
+        Self::BreakerOpen,
+        Self::Unavailable,
+        Self::BadRequest,
+        Self::Misconfigured,
+    ];
+
+    /// Its name in snake case, as in metrics and logs.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::RateLimited => "rate_limited",
+            Self::Banned => "banned",
+            Self::TooLarge => "too_large",
+            Self::TooManyInFlight => "too_many_in_flight",
+            Self::QueueFull => "queue_full",
+            Self::TimedOut => "timed_out",
+            Self::Overloaded => "overloaded",
+            Self::Shed => "shed",
+            Self::BreakerOpen => "breaker_open",
+            Self::Unavailable => "unavailable",
+            Self::BadRequest => "bad_request",
+            Self::Misconfigured => "misconfigured",
+        }
+    }
+
     pub(crate) fn text(self) -> &'static str {
         match self {
             Self::RateLimited => "rate limit exceeded",
@@ -38,6 +80,8 @@ impl Reason {
             Self::TooManyInFlight => "too many requests in flight",
             Self::QueueFull => "too many requests are waiting",
             Self::TimedOut => "the request waited too long for its turn",
+            Self::Overloaded | Self::Shed => "the service is overloaded",
+            Self::BreakerOpen => "the service is failing, and is left alone for a while",
             Self::Unavailable => "the limit cannot be checked",
             Self::BadRequest => "the request has no usable key",
             Self::Misconfigured => "the limiter is set up wrongly",
@@ -56,7 +100,7 @@ impl Reason {
 /// to an axum response and to a tonic `Status`, so `?` works in a handler.
 #[derive(Clone, Debug)]
 pub struct Rejection {
-    limit: Arc<str>,
+    pub(crate) tag: Arc<Tag>,
     reason: Reason,
     pub(crate) retry_after: Option<u64>,
     pub(crate) detail: Option<Arc<str>>,
@@ -73,13 +117,13 @@ pub(crate) enum Origin {
 }
 
 impl Rejection {
-    pub(crate) fn new(limit: &Arc<str>, reason: Reason, retry_after: Option<u64>) -> Self {
-        Self { limit: limit.clone(), reason, retry_after, detail: None, origin: Origin::Caller }
+    pub(crate) fn new(tag: &Arc<Tag>, reason: Reason, retry_after: Option<u64>) -> Self {
+        Self { tag: tag.clone(), reason, retry_after, detail: None, origin: Origin::Caller }
     }
 
     /// The name of the limit that refused. Of several, the one with the longest wait.
     pub fn limit(&self) -> &str {
-        &self.limit
+        &self.tag.name
     }
 
     /// Why it refused.
@@ -107,7 +151,7 @@ impl Rejection {
 impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = self.detail.as_deref().unwrap_or(self.reason.text());
-        write!(f, "refused by limit {:?}: {cause}", self.limit)?;
+        write!(f, "refused by limit {:?}: {cause}", self.limit())?;
         match self.retry_after() {
             Some(wait) => write!(f, "; retry in {wait:?}"),
             None => Ok(()),

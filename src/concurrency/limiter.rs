@@ -10,6 +10,7 @@ use crate::clock::{Clock, nanos};
 use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, or_panic, require};
 use crate::key_value::{KeyValue, fingerprint};
+use crate::observe::{LimitSnapshot, Tag};
 use crate::rejection::Rejection;
 use crate::sync::Mutex;
 
@@ -43,7 +44,9 @@ pub struct ConcurrencyLimiter {
 #[must_use]
 pub struct ConcurrencyLimiterBuilder {
     pub(crate) name: String,
-    limit: Option<u32>,
+    pub(crate) limit: Option<u32>,
+    /// Whether each key has a pool like this one.
+    pub(crate) has_many_pools: bool,
     pub(crate) key_limit: Option<u32>,
     pub(crate) plans: Vec<(u64, u32)>,
     pub(crate) shadowed: [bool; 2],
@@ -80,7 +83,16 @@ impl ConcurrencyLimiterBuilder {
     /// Makes the limiter, or names the setting that cannot work.
     pub fn build(self) -> Result<ConcurrencyLimiter, ConfigError> {
         self.check().map_err(|error| error.in_limit(&self.name))?;
-        let Self { name, limit, key_limit, plans, shadowed, bounds, clock } = self;
+        let tags = [
+            Tag::new(&self.name, self.has_many_pools),
+            Tag::new(&format!("{}-per-key", self.name), true),
+        ];
+        let (plans, shadowed) = (self.plans.iter().map(|plan| plan.0).collect(), self.shadowed);
+        Ok(ConcurrencyLimiter { pool: self.build_pool(tags)?, plans, shadowed })
+    }
+
+    pub(super) fn build_pool(self, tags: [Arc<Tag>; 2]) -> Result<Arc<Pool>, ConfigError> {
+        let Self { limit, key_limit, plans, shadowed, bounds, clock, .. } = self;
         let key_limits: Vec<u32> =
             key_limit.into_iter().chain(plans.iter().map(|plan| plan.1)).collect();
         let counts = |in_shadow: bool| {
@@ -93,11 +105,11 @@ impl ConcurrencyLimiterBuilder {
             queue: Mutex::default(),
             bounds,
             clock,
-            names: [name.as_str().into(), format!("{name}-per-key").into()],
+            tags,
+            ceiling: limit.unwrap_or(UNLIMITED).into(),
             mean_hold: 0.into(),
         };
-        let plans = plans.iter().map(|plan| plan.0).collect();
-        Ok(ConcurrencyLimiter { pool: pool.into(), plans, shadowed })
+        Ok(pool.into())
     }
 
     fn check(&self) -> Result<(), ConfigError> {
@@ -135,6 +147,7 @@ impl ConcurrencyLimiter {
         ConcurrencyLimiterBuilder {
             name: "concurrency".into(),
             limit: limit.into(),
+            has_many_pools: false,
             key_limit: None,
             plans: Vec::new(),
             shadowed: [false; 2],
@@ -181,7 +194,9 @@ impl ConcurrencyLimiter {
     }
 
     /// Changes the limit on the total. What is in flight above a lower one is left to finish.
+    /// For an adaptive limit this is its ceiling.
     pub fn set_limit(&self, limit: u32) {
+        self.pool.ceiling.store(limit, Relaxed);
         self.counts(false).limit.store(limit, Relaxed);
         self.pool.at_desk(|desk| desk.limits_changed(false));
     }
@@ -222,6 +237,27 @@ impl ConcurrencyLimiter {
 
     pub(crate) fn has_shadow_keys(&self) -> bool {
         self.shadowed[1]
+    }
+
+    /// For the total, and for keys if they are limited.
+    pub(crate) fn snapshots(&self) -> Vec<LimitSnapshot> {
+        let [total, per_key] = &self.pool.tags;
+        let (in_flight, finite) = (Some(self.in_flight().into()), |limit| {
+            (limit != UNLIMITED).then_some(u64::from(limit))
+        });
+        let total = LimitSnapshot {
+            waiting: self.waiting() as u64,
+            in_flight,
+            limit: finite(self.limit()),
+            ..total.snapshot()
+        };
+        let per_key = self.counts(true).key_limit(&Claim::default()).map(|limit| LimitSnapshot {
+            in_flight,
+            limit: finite(limit),
+            keys_held: self.keys_held() as u64,
+            ..per_key.snapshot()
+        });
+        [total].into_iter().chain(per_key).collect()
     }
 
     /// The weight of all permits that are out.

@@ -17,3 +17,5 @@ pub(crate) use queue::QueueBounds;
 mod shared;
 #[cfg(feature = "redis")]
 pub(crate) use shared::SharedPool;
+mod adaptive;
+pub(crate) use adaptive::{AdaptivePool, AdaptivePools, MakeController};

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::task::Poll;
 
 use super::counts::{Blocked, Claim, Counts};
 use super::queue::{Answer, Desk, Queue, QueueBounds};
 use crate::clock::{Alarm, Clock, FOREVER, MILLISECOND, SECOND};
+use crate::observe::Tag;
 use crate::rejection::{Origin, Reason, Rejection};
 use crate::store::list::NodeId;
 use crate::sync::{Mutex, Wakeups};
@@ -29,8 +30,10 @@ pub(crate) struct Pool {
     pub(super) queue: Mutex<Queue>,
     pub(crate) bounds: QueueBounds,
     pub(crate) clock: Clock,
-    /// The names of the total limit and of the limit for each key.
-    pub(crate) names: [Arc<str>; 2],
+    /// Of the total limit and of the limit for each key.
+    pub(crate) tags: [Arc<Tag>; 2],
+    /// The limit on the total as users set it. A controller may keep it lower.
+    pub(super) ceiling: AtomicU32,
     /// A moving average of how long permits are held; 0 until one has come back.
     pub(super) mean_hold: AtomicU64,
 }
@@ -138,7 +141,7 @@ impl Pool {
             }
         };
         let retry_after = (reason != Reason::TooLarge).then_some(wait.clamp(1, FOREVER));
-        Rejection::new(&self.names[usize::from(blocked.by_key)], reason, retry_after)
+        Rejection::new(&self.tags[usize::from(blocked.by_key)], reason, retry_after)
     }
 
     pub(super) fn at_desk<T>(&self, work: impl FnOnce(&mut Desk<'_>) -> T) -> T {

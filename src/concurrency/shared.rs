@@ -37,8 +37,10 @@ impl SharedPool {
         on_failure: StoreFailure,
     ) -> Result<Self, ConfigError> {
         link.settings.check()?;
-        let spaces =
-            [link.keyspace("permits", &pool.names[0])?, link.keyspace("permits", &pool.names[1])?];
+        let spaces = [
+            link.keyspace("permits", &pool.tags[0].name)?,
+            link.keyspace("permits", &pool.tags[1].name)?,
+        ];
         Ok(Self { link, spaces, on_failure })
     }
 
@@ -110,7 +112,7 @@ impl SharedPool {
                         StoreFailure::Allow => self.link.hold_locally(&operation(&|_| u64::MAX)),
                         StoreFailure::Refuse => {
                             return Err(Rejection::new(
-                                &pool.names[0],
+                                &pool.tags[0],
                                 Reason::Unavailable,
                                 Some(SECOND),
                             ));

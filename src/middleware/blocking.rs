@@ -11,11 +11,11 @@ use tower_service::Service;
 use super::ResponseFuture;
 use super::gate::{Gate, Ticket};
 use super::transport::Transport;
-use crate::protocol::Outcome;
+use crate::observe::Outcome;
 
 pub(super) const NEEDS_THE_REQUEST: &str = "a blocking layer decides in poll_ready, before there \
     is a request; remove keys, plans, costs, weights, priorities, predicates, exemptions, meters, \
-    expose_decision, shadow mode and a shared concurrency store, or use the layer without blocking";
+    expose_decision, shadow mode, adaptation and a shared concurrency store, or use the layer without blocking";
 
 /// A gate that can admit a request that is not there yet.
 pub trait Reserve: Gate {
@@ -66,7 +66,7 @@ impl<T: Ticket> Room<T> {
 impl<T: Ticket> Drop for Room<T> {
     fn drop(&mut self) {
         if let Some(ticket) = self.take() {
-            ticket.finish(Outcome::Refused);
+            ticket.finish(Outcome::Refused { by_key: false });
         }
     }
 }
@@ -109,6 +109,7 @@ where
 
     fn call(&mut self, request: Req) -> Self::Future {
         let ticket = self.room.take().expect("poll_ready must return Ready before call");
+        self.gate.common().admitted();
         ResponseFuture::called(self.inner.call(request), Some(ticket))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::builder::{Buildable, Builder};
-use super::gate::Common;
+use super::common::Common;
 use super::rate::RateSettings;
 use crate::error::{ConfigError, or_panic};
 use crate::key_value::KeyValue;
@@ -76,6 +76,7 @@ impl<R: 'static> Budget<R> {
             priority: common.priority(context),
         };
         let reserved = async {
+            common.shed(context).map_or(Ok(()), |refusal| Err(refusal.rejection))?;
             let mut charges = Charges::new();
             if !common.is_exempt(context) {
                 policy.charges(context, given, &mut charges)?;
@@ -86,11 +87,17 @@ impl<R: 'static> Budget<R> {
             common.refused(&mut rejection, Origin::Caller, context);
             rejection
         })?;
+        common.admitted();
         if policy.has_shadows {
             let report = |rejection| common.refused_in_shadow(rejection, context);
             policy.stack.shadow(&mut charges, policy.stack.clock.now(), report);
         }
         Ok(Reservation { stack: policy.stack.clone(), charges, decision })
+    }
+
+    /// What it has done so far, and where it stands.
+    pub fn snapshot(&self) -> crate::Snapshot {
+        self.0.1.monitor.snapshot()
     }
 
     /// A handle to the limit with this name. [`Budget::new`] names its limit `"default"`.
@@ -108,7 +115,10 @@ impl<R: 'static> Buildable for Budget<R> {
         site: Site,
         settings: RateSettings<R>,
     ) -> Result<Self, ConfigError> {
-        let policy = RatePolicy::new(settings.limits, site, true)?;
+        let policy =
+            RatePolicy::new(settings.limits, site, common.options.classifier.clone(), true)?;
+        let stack = policy.stack.clone();
+        common.describe_with(move |snapshot| stack.describe(snapshot));
         crate::error::require(
             !policy.looks_up,
             "a Budget runs no extractors; give the value to reserve as its key",

@@ -8,10 +8,13 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{Response, StatusCode};
 
-use super::gate::Common;
+use super::common::{Common, Options, When};
+use crate::adaptive::Signal;
 use crate::clock::{Clock, nanos};
 use crate::decision::Priority;
 use crate::error::{ConfigError, require};
+use crate::observe::{Alert, Monitor, Outcome, Tag, Watchers};
+use crate::policy::Key;
 use crate::protocol::{ClientIp, Ranges, grpc};
 use crate::rejection::Rejection;
 use crate::store::Site;
@@ -31,9 +34,10 @@ pub trait Buildable: Sized {
 /// Sets up the layer `L`. A setting that cannot work is reported by [`build`](Self::build).
 #[must_use]
 pub struct Builder<L: Buildable> {
-    common: Common<L::Request>,
+    options: Options<L::Request>,
+    watchers: Watchers,
     site: Site,
-    pub(super) settings: L::Settings,
+    pub(crate) settings: L::Settings,
     error: Option<ConfigError>,
 }
 
@@ -44,8 +48,14 @@ impl<L: Buildable> fmt::Debug for Builder<L> {
 }
 
 impl<L: Buildable> Builder<L> {
-    pub(super) fn new(settings: L::Settings) -> Self {
-        Self { common: Common::default(), site: Site::default(), settings, error: None }
+    pub(crate) fn new(settings: L::Settings) -> Self {
+        Self {
+            options: Options::default(),
+            watchers: Watchers::default(),
+            site: Site::default(),
+            settings,
+            error: None,
+        }
     }
 
     pub(super) fn checked(mut self, check: Result<(), ConfigError>) -> Self {
@@ -56,12 +66,13 @@ impl<L: Buildable> Builder<L> {
     /// Makes it, or names the first setting that cannot work.
     pub fn build(self) -> Result<L, ConfigError> {
         self.error.map_or(Ok(()), Err)?;
-        L::build(self.common, self.site, self.settings)
+        let monitor = Monitor::new(&self.site.clock, self.watchers)?;
+        L::build(Common { options: self.options, monitor }, self.site, self.settings)
     }
 
     /// Lets the requests for which this, or any other `exempt`, is true pass uncounted.
     pub fn exempt(mut self, exempt: impl Fn(&L::Request) -> bool + Send + Sync + 'static) -> Self {
-        self.common.exempt.push(Arc::new(exempt));
+        self.options.exempt.push(Arc::new(exempt));
         self
     }
 
@@ -70,14 +81,14 @@ impl<L: Buildable> Builder<L> {
         mut self,
         priority: impl Fn(&L::Request) -> Priority + Send + Sync + 'static,
     ) -> Self {
-        self.common.priority = Some(Arc::new(priority));
+        self.options.priority = Some(Arc::new(priority));
         self
     }
 
     /// Adds a random wait of up to `most` to each `Retry-After`, so that a crowd that was refused
     /// together does not come back together.
     pub fn retry_jitter(mut self, most: Duration) -> Self {
-        self.common.jitter = nanos(most);
+        self.options.jitter = nanos(most);
         self
     }
 
@@ -86,8 +97,53 @@ impl<L: Buildable> Builder<L> {
         mut self,
         observer: impl Fn(&Rejection, &L::Request) + Send + Sync + 'static,
     ) -> Self {
-        self.common.observer = Some(Arc::new(observer));
+        self.options.observer = Some(Arc::new(observer));
         self
+    }
+
+    /// Says what each outcome means for load, in place of [`Outcome::signal`]. Adaptive limits and
+    /// circuit breakers go by it.
+    pub fn classify(
+        mut self,
+        classify: impl Fn(Outcome) -> Signal + Send + Sync + 'static,
+    ) -> Self {
+        self.options.classifier = Some(Arc::new(classify));
+        self
+    }
+
+    /// Has `alert` watch the share of requests that this layer refuses.
+    pub fn alert(mut self, alert: &Alert) -> Self {
+        self.watchers.alert = Some(alert.clone());
+        self
+    }
+
+    /// Refuses requests of `priority` and below while `alert` fires.
+    pub fn shed_while(mut self, alert: &Alert, priority: Priority) -> Self {
+        self.options.shed = Some((alert.clone(), priority, Tag::new("alert", false)));
+        self
+    }
+
+    /// Lists the `count` values of `key` that are refused most, in the layer's snapshots. Unlike
+    /// a limit, this keeps their text, up to 128 bytes of each part.
+    pub fn track_refused_keys(mut self, key: impl Into<Key<L::Request>>, count: usize) -> Self {
+        let key = key.into();
+        let check = key.check().and(require(
+            (1..=100).contains(&count),
+            "track_refused_keys lists from 1 to 100 keys",
+        ));
+        (self.options.tracked_key, self.watchers.top_keys) = (Some(key), Some(count));
+        self.checked(check)
+    }
+
+    /// Publishes the layer's snapshots to the `metrics` recorder, twice a second from the first
+    /// request on, with `layer` as a label.
+    #[cfg(feature = "metrics")]
+    pub fn metrics(mut self, layer: &str) -> Self {
+        self.watchers.metrics = Some(layer.into());
+        self.checked(
+            crate::error::check_name(layer)
+                .map_err(|error| ConfigError::new(format!("metrics({layer:?}): {error}"))),
+        )
     }
 
     /// Takes the time from `clock`.
@@ -122,9 +178,22 @@ impl<L: Buildable<Request = Parts>> Builder<L> {
         }
     }
 
+    /// Passes a request that is over a limit on, with a [`Degraded`](crate::Degraded) extension,
+    /// so that the handler can do less for it.
+    pub fn degrade(mut self) -> Self {
+        self.options.degrade = When::Always;
+        self
+    }
+
+    /// As [`degrade`](Self::degrade) while `alert` fires, and refuses otherwise.
+    pub fn degrade_while(mut self, alert: &Alert) -> Self {
+        self.options.degrade = When::Firing(alert.clone());
+        self
+    }
+
     /// The status for a request that is over a limit; 429 by default.
     pub fn status(mut self, status: StatusCode) -> Self {
-        self.common.answers.status = Some(status);
+        self.options.answers.status = Some(status);
         let message = "status must be 400 or above; for another answer, use respond_with";
         self.checked(require(status.as_u16() >= 400, message))
     }
@@ -133,7 +202,7 @@ impl<L: Buildable<Request = Parts>> Builder<L> {
     pub fn grpc_code(mut self, code: impl Into<i32>) -> Self {
         let code =
             u8::try_from(code.into()).ok().filter(|code| (1..=grpc::LAST_CODE).contains(code));
-        self.common.answers.grpc_code = code;
+        self.options.answers.grpc_code = code;
         self.checked(require(
             code.is_some(),
             "grpc_code must be from 1 to 16, such as 14 for UNAVAILABLE",
@@ -149,7 +218,7 @@ impl<L: Buildable<Request = Parts>> Builder<L> {
         respond: impl Fn(&Rejection, &Parts) -> Response<B> + Send + Sync + 'static,
     ) -> Self {
         let hook = move |rejection: &Rejection, head: &Parts| respond(rejection, head).map(B::into);
-        self.common.answers.hook = Some(Arc::new(hook));
+        self.options.answers.hook = Some(Arc::new(hook));
         self
     }
 }

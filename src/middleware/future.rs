@@ -8,7 +8,8 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::gate::{Gate, Refusal};
+use super::common::mark_degraded;
+use super::gate::{Gate, Refusal, await_turn};
 use super::transport::Transport;
 use crate::rejection::Origin;
 
@@ -54,6 +55,7 @@ pin_project! {
         Called { #[pin] future: F, ticket: Option<T> },
         Done { output: Option<O> },
         Waiting { waiting: Box<W> },
+        Boxed { future: Pin<Box<dyn Future<Output = O> + Send>> },
     }
 }
 
@@ -62,19 +64,28 @@ struct Waiting<S, L: Gate, Rest> {
     gate: L,
     turn: Turn<L>,
     /// The turn has come, and the inner service has yet to be ready.
-    admitted: Option<(L::Head, L::Ticket)>,
+    admitted: Option<(L::Head, Option<L::Ticket>)>,
     rest: Option<Rest>,
 }
 
+/// `None` if the request is to go on, marked as degraded.
 #[inline]
-pub(super) fn refuse<S, L, Req>(gate: &L, mut refusal: Refusal, head: &L::Head) -> Output<S, L, Req>
+pub(super) fn refuse<S, L, Req>(
+    gate: &L,
+    mut refusal: Refusal,
+    head: &mut L::Head,
+) -> Option<Output<S, L, Req>>
 where
     S: Service<Req>,
     L: Gate,
     L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
 {
     gate.common().refused(&mut refusal.rejection, Origin::Layer, head);
-    L::Transport::refuse(refusal, head, gate.common())
+    if gate.common().options.degrade.takes(&refusal.rejection) {
+        mark_degraded(head, refusal.rejection);
+        return None;
+    }
+    Some(L::Transport::refuse(refusal, head, gate.common()))
 }
 
 impl<S, L, Req> ResponseFuture<S, L, Req>
@@ -93,6 +104,10 @@ where
         Self { state: State::Done { output: Some(output) } }
     }
 
+    pub(super) fn boxed(future: Pin<Box<dyn Future<Output = Output<S, L, Req>> + Send>>) -> Self {
+        Self { state: State::Boxed { future } }
+    }
+
     pub(super) fn waiting(
         inner: S,
         gate: &L,
@@ -102,7 +117,7 @@ where
     ) -> Self {
         let waiter = gate.clone();
         let turn = Box::pin(async move {
-            let entry = waiter.wait(wait, &mut head).await;
+            let entry = await_turn(&waiter, wait, &mut head).await;
             (head, entry)
         });
         let waiting = Waiting { inner, gate: gate.clone(), turn, admitted: None, rest: Some(rest) };
@@ -117,13 +132,12 @@ where
     ) -> Poll<Self> {
         if waiting.admitted.is_none() {
             match ready!(waiting.turn.as_mut().poll(cx)) {
-                (head, Ok(ticket)) => waiting.admitted = Some((head, ticket)),
-                (head, Err(refusal)) => {
-                    return Poll::Ready(Self::done(refuse::<S, L, Req>(
-                        &waiting.gate,
-                        refusal,
-                        &head,
-                    )));
+                (head, Ok(ticket)) => waiting.admitted = Some((head, Some(ticket))),
+                (mut head, Err(refusal)) => {
+                    match refuse::<S, L, Req>(&waiting.gate, refusal, &mut head) {
+                        Some(output) => return Poll::Ready(Self::done(output)),
+                        None => waiting.admitted = Some((head, None)),
+                    }
                 }
             }
         }
@@ -131,10 +145,8 @@ where
         let ((head, ticket), rest) =
             waiting.admitted.take().zip(waiting.rest.take()).expect("polled after a panic");
         Poll::Ready(match readiness {
-            Ok(()) => {
-                Self::called(waiting.inner.call(L::Transport::join(head, rest)), Some(ticket))
-            }
-            Err(error) => Self::done(L::Transport::respond(Err(error), Some(ticket))),
+            Ok(()) => Self::called(waiting.inner.call(L::Transport::join(head, rest)), ticket),
+            Err(error) => Self::done(L::Transport::respond(Err(error), ticket)),
         })
     }
 }
@@ -158,6 +170,7 @@ where
                 StateProjection::Done { output } => {
                     return Poll::Ready(output.take().expect("polled after completion"));
                 }
+                StateProjection::Boxed { future } => return future.as_mut().poll(cx),
                 StateProjection::Waiting { waiting } => {
                     let next = ready!(Self::poll_waiting(waiting, cx));
                     self.set(next);

@@ -3,15 +3,13 @@
 //! These names are `pub` only because public bounds mention them. Users cannot reach them.
 
 use std::future::Future;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use http::HeaderMap;
 
-use crate::decision::Priority;
-use crate::policy::Reader;
-use crate::protocol::{Answers, Hold, Outcome, Reply};
-use crate::rejection::{Origin, Rejection};
+use super::common::Common;
+use crate::observe::{Outcome, Stopwatch};
+use crate::protocol::{Hold, Reply};
+use crate::rejection::Rejection;
 
 pub trait Gate: Clone + Send + Sync + 'static {
     /// The part of a request that the gate looks at.
@@ -60,9 +58,9 @@ pub enum Entry<T, W> {
 
 #[derive(Debug)]
 pub struct Refusal {
-    pub(super) rejection: Rejection,
+    pub(crate) rejection: Rejection,
     /// The quota headers.
-    pub(super) headers: HeaderMap,
+    pub(crate) headers: HeaderMap,
 }
 
 impl From<Rejection> for Refusal {
@@ -83,62 +81,61 @@ pub trait Ticket: Send + Sync + Sized + 'static {
     fn hold(self, reply: &Reply<'_>) -> Hold;
 }
 
-type Observer<R> = Arc<dyn Fn(&Rejection, &R) + Send + Sync>;
-
-/// The settings that every layer has.
-pub struct Common<R> {
-    pub(super) exempt: Vec<Reader<R, bool>>,
-    pub(super) priority: Option<Reader<R, Priority>>,
-    pub(super) observer: Option<Observer<R>>,
-    pub(super) jitter: u64,
-    pub(super) answers: Answers,
-    shadow_refusals: AtomicU64,
+/// Asks the gate, unless the request is shed first, and counts an admission.
+#[inline]
+pub(super) fn enter<L: Gate>(
+    gate: &L,
+    head: &mut L::Head,
+    glance: Option<Glance>,
+) -> Entry<L::Ticket, L::Wait> {
+    let entry = gate.common().shed(head).map_or_else(|| gate.enter(head, glance), Entry::Refused);
+    if let Entry::Now(_) = entry {
+        gate.common().admitted();
+    }
+    entry
 }
 
-impl<R> Default for Common<R> {
-    fn default() -> Self {
-        Self {
-            exempt: Vec::new(),
-            priority: None,
-            observer: None,
-            jitter: 0,
-            answers: Answers::default(),
-            shadow_refusals: AtomicU64::new(0),
-        }
-    }
+/// Waits for the gate, and counts the wait and an admission.
+pub(super) async fn await_turn<L: Gate>(
+    gate: &L,
+    wait: L::Wait,
+    head: &mut L::Head,
+) -> Result<L::Ticket, Refusal> {
+    let monitor = &gate.common().monitor;
+    let since = monitor.clock.now();
+    let entry = gate.wait(wait, head).await;
+    monitor.waits.record(monitor.clock.now().saturating_sub(since));
+    entry.inspect(|_| gate.common().admitted())
 }
 
-impl<R> Common<R> {
-    #[inline]
-    pub(super) fn is_exempt(&self, head: &R) -> bool {
-        self.exempt.iter().any(|exempt| exempt(head))
+impl Ticket for Stopwatch {
+    fn finish(mut self, outcome: Outcome) {
+        self.stop(Some(outcome));
     }
 
-    #[inline]
-    pub(super) fn priority(&self, head: &R) -> Priority {
-        self.priority.as_ref().map_or(Priority::Normal, |priority| priority(head))
-    }
-
-    /// Puts the last touches to a refusal, and tells the observer.
-    #[inline]
-    pub(super) fn refused(&self, rejection: &mut Rejection, origin: Origin, head: &R) {
-        rejection.origin = origin;
-        if let Some(wait) = rejection.retry_after.as_mut().filter(|_| self.jitter > 0) {
-            *wait = wait.saturating_add(fastrand::u64(..=self.jitter));
+    /// The sample ends at the head, so that a long stream is not taken for a slow reply.
+    fn hold(mut self, reply: &Reply<'_>) -> Hold {
+        let outcome = reply.outcome();
+        self.stop(Some(outcome.unwrap_or(Outcome::Grpc(0))));
+        if outcome.is_some() {
+            Hold::default()
+        } else {
+            Hold::until_end(reply, |outcome| self.finish(outcome))
         }
-        if let Some(observer) = &self.observer {
-            observer(rejection, head);
-        }
-    }
-
-    pub(super) fn refused_in_shadow(&self, mut rejection: Rejection, head: &R) {
-        let count = self.shadow_refusals.fetch_add(1, Relaxed) + 1;
-        // Ever more rarely, so that a flood of refusals is no flood in the log.
-        if count.is_power_of_two() {
-            tracing::info!(limit = rejection.limit(), count, "a shadow limit would have refused");
-        }
-        self.refused(&mut rejection, Origin::Shadow, head);
     }
 }
 
-opaque_debug!(Common<R>);
+/// `None` for a request that the gate does not apply to.
+impl<T: Ticket> Ticket for Option<T> {
+    fn annotate(&self, headers: &mut HeaderMap) {
+        self.iter().for_each(|ticket| ticket.annotate(headers));
+    }
+
+    fn finish(self, outcome: Outcome) {
+        self.into_iter().for_each(|ticket| ticket.finish(outcome));
+    }
+
+    fn hold(self, reply: &Reply<'_>) -> Hold {
+        self.map_or_else(Hold::default, |ticket| ticket.hold(reply))
+    }
+}

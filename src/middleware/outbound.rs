@@ -5,9 +5,10 @@ use std::future::Future;
 use http::request::Parts;
 use tower_layer::Layer;
 
-use super::Gated;
-use super::gate::{Common, Entry, Gate, Glance, Refusal};
+use super::common::Common;
+use super::gate::{Entry, Gate, Glance, Refusal};
 use super::transport::Client;
+use super::{FallbackLayer, Gated};
 
 /// The layer `L` in front of an HTTP or gRPC client. Its `outbound` method makes one.
 ///
@@ -21,7 +22,14 @@ use super::transport::Client;
 /// let polite = RateLimitLayer::keyed(Key::host(), quota).outbound();
 /// ```
 #[derive(Clone, Debug)]
-pub struct Outbound<L>(pub(super) L);
+pub struct Outbound<L>(pub(crate) L);
+
+impl<L> Outbound<L> {
+    /// Sends requests that are over the limit to `service`, and not away.
+    pub fn fallback<F>(self, service: F) -> FallbackLayer<Self, F> {
+        FallbackLayer::new(self, service)
+    }
+}
 
 impl<S, L: Clone> Layer<S> for Outbound<L> {
     type Service = Gated<S, Self>;

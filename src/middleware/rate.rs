@@ -5,18 +5,19 @@ use std::sync::Arc;
 use http::HeaderMap;
 use http::request::Parts;
 use smallvec::smallvec;
-use tower_layer::Layer;
 
+use super::Gated;
 use super::blocking::{BlockingLayer, NEEDS_THE_REQUEST, Reserve};
 use super::builder::{Buildable, Builder};
-use super::gate::{Common, Entry, Gate, Glance, Refusal, Ticket};
-use super::{Gated, Outbound};
+use super::common::Common;
+use super::gate::{Entry, Gate, Glance, Refusal, Ticket};
 use crate::algorithm::Standing;
 use crate::clock::{FOREVER, SECOND};
 use crate::error::{ConfigError, or_panic, require};
 use crate::key_value::KeyWriter;
+use crate::observe::{Outcome, Stopwatch};
 use crate::policy::{Given, Key, Limit, RatePolicy};
-use crate::protocol::{Hold, Outcome, QuotaHeaders, Reply, as_http, as_http_mut, grpc};
+use crate::protocol::{Hold, QuotaHeaders, Reply, as_http, as_http_mut, grpc};
 use crate::quota::Quota;
 use crate::rate::{Charges, LimitHandle, Meter, Step, Waiting};
 use crate::rejection::Rejection;
@@ -85,12 +86,6 @@ impl RateLimitLayer {
     pub fn builder_for<R: 'static>() -> Builder<RateLimitLayer<R>> {
         Builder::new(RateSettings::default())
     }
-
-    /// For use in front of a client, to keep within someone else's limit. It adds no headers, and
-    /// refuses with an error that holds a [`Rejection`].
-    pub fn outbound(self) -> Outbound<Self> {
-        Outbound(self)
-    }
 }
 
 impl<R: 'static> RateLimitLayer<R> {
@@ -113,7 +108,7 @@ impl<R: 'static> RateLimitLayer<R> {
     /// It fails if a limit needs to see the request, which `poll_ready` cannot.
     pub fn blocking(self) -> Result<BlockingLayer<Self>, ConfigError> {
         let RateGate { policy, common, is_plain, .. } = &*self.0;
-        let is_blind = *is_plain && common.exempt.is_empty() && policy.blind_charges().is_some();
+        let is_blind = *is_plain && common.is_blind() && policy.blind_charges().is_some();
         require(is_blind, NEEDS_THE_REQUEST).map(|()| BlockingLayer(self))
     }
 }
@@ -150,25 +145,16 @@ impl<R: 'static> Buildable for RateLimitLayer<R> {
         settings: RateSettings<R>,
     ) -> Result<Self, ConfigError> {
         let RateSettings { limits, headers, exposes_decision } = settings;
-        let policy = RatePolicy::new(limits, site, false)?;
-        let is_plain = !(policy.has_shadows || policy.is_metered || exposes_decision);
+        let policy = RatePolicy::new(limits, site, common.options.classifier.clone(), false)?;
+        let stack = policy.stack.clone();
+        common.describe_with(move |snapshot| stack.describe(snapshot));
+        let is_plain =
+            !(policy.has_shadows || policy.is_metered || policy.adapts || exposes_decision);
         Ok(Self(Arc::new(RateGate { policy, common, headers, exposes_decision, is_plain })))
     }
 }
 
-impl<R> Clone for RateLimitLayer<R> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<S, R> Layer<S> for RateLimitLayer<R> {
-    type Service = RateLimit<S, R>;
-
-    fn layer(&self, inner: S) -> Self::Service {
-        Gated::new(inner, self.clone())
-    }
-}
+gate_layer!(RateLimitLayer);
 
 /// Why a request is not decided yet.
 pub struct RateWait(Option<Waiting>);
@@ -218,7 +204,16 @@ impl<R: Send + 'static> RateLimitLayer<R> {
 
     #[inline]
     fn ticket(&self, charges: Charges, meter: Option<Meter>, now: u64) -> RateTicket<R> {
-        RateTicket { gate: self.0.clone(), paid: Paid::Itemised(Box::new((charges, meter))), now }
+        let watches = if self.0.policy.adapts {
+            self.0.policy.stopwatches(&charges, now)
+        } else {
+            Vec::new()
+        };
+        RateTicket {
+            gate: self.0.clone(),
+            paid: Paid::Itemised(Box::new((charges, meter, watches))),
+            now,
+        }
     }
 
     /// Asks the shadow limits, and leaves on the request what the handler asked for.
@@ -253,6 +248,7 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
     type Ticket = RateTicket<R>;
     type Wait = RateWait;
 
+    #[inline(always)]
     fn common(&self) -> &Common<R> {
         &self.0.common
     }
@@ -346,7 +342,7 @@ pub struct RateTicket<R> {
 /// Tickets are moved several times, so the common one is small and the rest are boxed.
 enum Paid {
     One { key: u64, standing: Standing },
-    Itemised(Box<(Charges, Option<Meter>)>),
+    Itemised(Box<(Charges, Option<Meter>, Vec<Stopwatch>)>),
 }
 
 impl<R> RateTicket<R> {
@@ -358,6 +354,14 @@ impl<R> RateTicket<R> {
             }
             Paid::Itemised(ref items) => read(&items.0),
         }
+    }
+
+    /// Whether there were any.
+    #[inline(always)]
+    fn stop_watches(&mut self, outcome: impl Fn() -> Outcome) -> bool {
+        let Paid::Itemised(items) = &mut self.paid else { return false };
+        items.2.iter_mut().for_each(|watch| watch.stop(Some(outcome())));
+        !items.2.is_empty()
     }
 
     #[inline(always)]
@@ -377,16 +381,24 @@ impl<R: 'static> Ticket for RateTicket<R> {
         }
     }
 
-    fn finish(self, outcome: Outcome) {
+    fn finish(mut self, outcome: Outcome) {
+        self.stop_watches(|| outcome);
         self.with_charges(|charges| self.gate.policy.refund_uncounted(charges, outcome));
-        if let Some(meter) = self.meter().filter(|_| outcome != Outcome::Refused) {
+        if let Some(meter) = self.meter().filter(|_| !outcome.is_refused()) {
             meter.settle();
         }
     }
 
     #[inline(always)]
-    fn hold(self, reply: &Reply<'_>) -> Hold {
-        if reply.is_refusal() || (self.gate.policy.counts_outcomes && self.meter().is_none()) {
+    fn hold(mut self, reply: &Reply<'_>) -> Hold {
+        // A gRPC call is timed to its head, and may yet fail in its trailers.
+        let may_fail_late = self.stop_watches(|| reply.outcome().unwrap_or(Outcome::Grpc(0)))
+            && reply.outcome().is_none();
+        if !may_fail_late && let Paid::Itemised(items) = &mut self.paid {
+            items.2.clear();
+        }
+        let needs_outcome = may_fail_late || self.gate.policy.counts_outcomes;
+        if reply.refusal().is_some() || (needs_outcome && self.meter().is_none()) {
             Hold::until_outcome(reply, |outcome| self.finish(outcome))
         } else if self.meter().is_some() {
             Hold::until_end(reply, |outcome| self.finish(outcome))
@@ -396,4 +408,4 @@ impl<R: 'static> Ticket for RateTicket<R> {
     }
 }
 
-opaque_debug!(RateLimitLayer<R>, RateSettings<R>, RateTicket<R>, RateWait);
+opaque_debug!(RateSettings<R>, RateTicket<R>, RateWait);

@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use tower_service::Service;
 
 use super::future::{ResponseFuture, refuse};
-use super::gate::{Entry, Gate, Glance};
+use super::gate::{Entry, Gate, Glance, enter};
 use super::transport::Transport;
 
 /// The service that the layer `L` makes of `S`.
@@ -19,7 +19,7 @@ pub struct Gated<S, L> {
 }
 
 impl<S, L> Gated<S, L> {
-    pub(super) fn new(inner: S, gate: L) -> Self {
+    pub(crate) fn new(inner: S, gate: L) -> Self {
         Self { inner, gate }
     }
 
@@ -57,11 +57,15 @@ where
     #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let (head, rest) = L::Transport::split(request);
-        match self.gate.wave_through(&head) {
-            Ok(ticket) => ResponseFuture::called(
-                self.inner.call(L::Transport::join(head, rest)),
-                Some(ticket),
-            ),
+        let common = self.gate.common();
+        match if common.may_shed() { Err(None) } else { self.gate.wave_through(&head) } {
+            Ok(ticket) => {
+                common.admitted();
+                ResponseFuture::called(
+                    self.inner.call(L::Transport::join(head, rest)),
+                    Some(ticket),
+                )
+            }
             Err(glance) => self.call_in_full(L::Transport::join(head, rest), glance),
         }
     }
@@ -79,22 +83,23 @@ impl<S: Clone, L: Gate> Gated<S, L> {
         L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
     {
         let (mut head, rest) = L::Transport::split(request);
-        match self.gate.enter(&mut head, glance) {
-            Entry::Now(ticket) => ResponseFuture::called(
-                self.inner.call(L::Transport::join(head, rest)),
-                Some(ticket),
-            ),
-            // The ready instance may hold capacity, which a request that is not served now must
-            // let go. Its clone is not ready.
-            Entry::Refused(refusal) => {
-                self.inner = self.inner.clone();
-                ResponseFuture::done(refuse::<S, L, Req>(&self.gate, refusal, &head))
-            }
+        // The ready instance may hold capacity, which a request that is not served now must let
+        // go. Its clone is not ready.
+        let ticket = match enter(&self.gate, &mut head, glance) {
+            Entry::Now(ticket) => Some(ticket),
+            Entry::Refused(refusal) => match refuse::<S, L, Req>(&self.gate, refusal, &mut head) {
+                Some(output) => {
+                    self.inner = self.inner.clone();
+                    return ResponseFuture::done(output);
+                }
+                None => None,
+            },
             Entry::Later(wait) => {
                 self.inner = self.inner.clone();
-                ResponseFuture::waiting(self.inner.clone(), &self.gate, wait, head, rest)
+                return ResponseFuture::waiting(self.inner.clone(), &self.gate, wait, head, rest);
             }
-        }
+        };
+        ResponseFuture::called(self.inner.call(L::Transport::join(head, rest)), ticket)
     }
 }
 

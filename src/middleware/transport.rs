@@ -5,8 +5,10 @@ use http::{Request, Response};
 use http_body::Body;
 
 use super::BoxError;
-use super::gate::{Common, Refusal, Ticket};
-use crate::protocol::{Hold, Outcome, Reply, ResponseBody};
+use super::common::Common;
+use super::gate::{Refusal, Ticket};
+use crate::observe::Outcome;
+use crate::protocol::{Hold, Reply, ResponseBody, outcome_of_error};
 
 /// For a service from `Req` to `Result<Res, Err>`.
 #[diagnostic::on_unimplemented(
@@ -55,7 +57,7 @@ fn with_ticket<B: Body>(
 fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
     let error = error.into();
     if let Some(ticket) = ticket {
-        ticket.finish(Outcome::of_error(&*error));
+        ticket.finish(outcome_of_error(&*error));
     }
     error
 }
@@ -87,7 +89,8 @@ impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Pa
         head: &Parts,
         common: &Common<Parts>,
     ) -> Result<Self::Response, Err> {
-        let response = common.answers.answer(refusal.rejection, refusal.headers, Some(head));
+        let response =
+            common.options.answers.answer(refusal.rejection, refusal.headers, Some(head));
         Ok(response.map(ResponseBody::refusal))
     }
 

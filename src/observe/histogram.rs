@@ -13,6 +13,8 @@ const BOUNDS: [u64; 17] = [
 pub(crate) struct Histogram {
     counts: [AtomicU64; BOUNDS.len() + 1],
     micros: AtomicU64,
+    #[cfg(feature = "metrics")]
+    forward: std::sync::OnceLock<metrics::Histogram>,
 }
 
 impl Histogram {
@@ -20,6 +22,15 @@ impl Histogram {
         let micros = nanos.div_ceil(1_000);
         self.counts[BOUNDS.partition_point(|bound| *bound < micros)].fetch_add(1, Relaxed);
         self.micros.fetch_add(micros, Relaxed);
+        #[cfg(feature = "metrics")]
+        if let Some(histogram) = self.forward.get() {
+            histogram.record(Duration::from_nanos(nanos));
+        }
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(super) fn forward_to(&self, histogram: impl FnOnce() -> metrics::Histogram) {
+        self.forward.get_or_init(histogram);
     }
 
     pub(crate) fn snapshot(&self) -> Distribution {

@@ -1,10 +1,26 @@
-//! What is counted, and how users get to see it.
+//! What is counted and timed, and how users get to see it.
 
+mod alert;
+#[cfg(feature = "metrics")]
+mod export;
 mod histogram;
+mod monitor;
+mod outcome;
+mod snapshot;
+mod stopwatch;
 mod store;
+mod tag;
+mod top_keys;
 
+pub use alert::Alert;
 pub use histogram::Distribution;
 pub(crate) use histogram::Histogram;
+pub(crate) use monitor::{Event, Monitor, Watchers};
+pub use outcome::Outcome;
+pub use snapshot::{LimitSnapshot, Snapshot};
+pub(crate) use stopwatch::{Classifier, Judge, Lap, Listener, Stopwatch};
 pub use store::StoreSnapshot;
 #[cfg(feature = "redis")]
 pub(crate) use store::StoreStats;
+pub(crate) use tag::Tag;
+use top_keys::TopKeys;

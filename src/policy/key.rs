@@ -9,6 +9,7 @@ use http::request::Parts;
 
 use crate::error::ConfigError;
 use crate::key_value::{KeyValue, KeyWriter, Kind};
+use crate::observe::Tag;
 use crate::rejection::{Reason, Rejection};
 
 type Read<R> = Arc<dyn Fn(&R, &mut KeyWriter) -> Result<(), Miss> + Send + Sync>;
@@ -49,13 +50,13 @@ impl Miss {
 
     /// `None` if the limit is to be skipped.
     #[cold]
-    pub(crate) fn rejection(self, limit: &Arc<str>) -> Option<Rejection> {
+    pub(crate) fn rejection(self, limit: &Arc<Tag>) -> Option<Rejection> {
         let (reason, detail) = match self {
             Self::Absent | Self::Skip => return None,
             Self::BadRequest(cause) => (Reason::BadRequest, cause),
             Self::Unset(mistake) => {
                 if !mistake.logged.swap(true, Relaxed) {
-                    tracing::error!(limit = &**limit, "{}", mistake.remedy);
+                    tracing::error!(limit = &*limit.name, "{}", mistake.remedy);
                 }
                 (Reason::Misconfigured, mistake.remedy.clone())
             }
@@ -190,6 +191,20 @@ impl<R: 'static> Key<R> {
         match (self.read)(request, &mut writer) {
             Ok(()) | Err(Miss::Absent) => Ok(writer.finish()),
             Err(miss) => Err(miss),
+        }
+    }
+
+    /// The request's key as people would write it.
+    pub(crate) fn text(&self, request: &R) -> Option<String> {
+        let mut writer = KeyWriter::text();
+        matches!((self.read)(request, &mut writer), Ok(()) | Err(Miss::Absent))
+            .then(|| writer.into_text())?
+    }
+
+    /// Does the async work that [`Key::of`] reads the result of.
+    pub(crate) async fn look_up(&self, request: &mut R) {
+        for lookup in &self.lookups {
+            lookup(request).await;
         }
     }
 

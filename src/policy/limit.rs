@@ -9,7 +9,7 @@ use http::request::Parts;
 use super::{Key, Plans, Reader};
 use crate::clock::nanos;
 use crate::decision::Priority;
-use crate::protocol::Outcome;
+use crate::observe::Outcome;
 use crate::store::StoreFailure;
 use crate::store::memory::Bounds;
 
@@ -34,6 +34,7 @@ pub struct Limit<R = Parts> {
     pub(super) shadow: bool,
     pub(super) metered: bool,
     pub(super) hidden: bool,
+    pub(super) floor: Option<u64>,
     pub(super) on_failure: StoreFailure,
     pub(super) kept: Vec<(Priority, f64)>,
     pub(super) readers: Readers<R>,
@@ -64,6 +65,7 @@ impl<R: 'static> Limit<R> {
             shadow: false,
             metered: false,
             hidden: false,
+            floor: None,
             on_failure: StoreFailure::Local,
             kept: Vec::new(),
             readers: Readers { key: None, when: Vec::new(), cost: None, counts: None },
@@ -115,6 +117,14 @@ impl<R: 'static> Limit<R> {
     pub fn keep_for(mut self, priority: Priority, share: f64) -> Self {
         self.kept.push((priority, share));
         self
+    }
+
+    /// Lets the quota's count move between `floor` and the count that it was given.
+    ///
+    /// It falls when over 5% of requests [fail](Outcome::signal) or latency passes 1.5 times the
+    /// usual, and otherwise climbs back. The burst moves in proportion.
+    pub fn adaptive(self, floor: u64) -> Self {
+        Self { floor: Some(floor), ..self }
     }
 
     /// Decides and reports, but refuses and delays nothing, and sends no headers.

@@ -11,7 +11,7 @@ mod rate_policy;
 use std::sync::Arc;
 
 pub use key::Key;
-pub(crate) use key::{Lookup, Miss};
+pub(crate) use key::Miss;
 pub use limit::Limit;
 pub use plans::Plans;
 pub(crate) use plans::{Choice, Chooser};

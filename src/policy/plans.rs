@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::request::Parts;
 
-use super::{Key, Lookup, Miss, Reader};
+use super::{Key, Miss, Reader};
 use crate::error::{ConfigError, require};
 use crate::key_value::{KeyValue, KeyWriter, fingerprint};
 use crate::quota::Quota;
@@ -111,8 +111,8 @@ impl<R: 'static, T> Chooser<R, T> {
         matches!(self, Self::Fixed)
     }
 
-    pub(crate) fn lookups(&self) -> &[Lookup<R>] {
-        if let Self::ByName(key) = self { &key.lookups } else { &[] }
+    pub(crate) fn key(&self) -> Option<&Key<R>> {
+        if let Self::ByName(key) = self { Some(key) } else { None }
     }
 }
 

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::limit::Readers;
-use super::{Choice, Chooser, Key, Limit, Lookup, Miss};
+use super::{Choice, Chooser, Key, Limit, Miss};
 use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, require};
-use crate::protocol::{Item, Label, Outcome};
+use crate::observe::{Classifier, Judge, Outcome, Stopwatch, Tag};
+use crate::protocol::{Item, Label};
 use crate::quota::{MAX_COUNT, Quota};
-use crate::rate::{Account, Charges, Current, Remote, Stack};
+use crate::rate::{Account, AdaptiveQuota, Charges, Current, Remote, Stack};
 use crate::rejection::Rejection;
 use crate::store::{Charge, Site};
 
@@ -22,6 +23,7 @@ pub(crate) struct RatePolicy<R> {
     pub(crate) looks_up: bool,
     pub(crate) has_shadows: bool,
     pub(crate) is_metered: bool,
+    pub(crate) adapts: bool,
     pub(crate) counts_outcomes: bool,
     /// Whether there is one limit, and all that it asks of a request is its key.
     is_lone: bool,
@@ -36,6 +38,7 @@ struct Rule<R> {
     /// `None` if the limit is left out of the headers.
     label: Option<Label>,
     bad_lookup: Miss,
+    adaptive: Option<Arc<AdaptiveQuota>>,
 }
 
 /// What holds for a request under every limit that does not work it out for itself.
@@ -55,9 +58,23 @@ impl Given {
 }
 
 impl<R: 'static> Rule<R> {
-    fn new(limit: Limit<R>, keys_are_given: bool) -> Result<(Self, Account), ConfigError> {
-        let Limit { name, plans, mut bounds, shadow, metered, hidden, on_failure, kept, readers } =
-            limit;
+    fn new(
+        limit: Limit<R>,
+        keys_are_given: bool,
+        judge: Judge,
+    ) -> Result<(Self, Arc<Account>), ConfigError> {
+        let Limit {
+            name,
+            plans,
+            mut bounds,
+            shadow,
+            metered,
+            hidden,
+            floor: least,
+            on_failure,
+            kept,
+            readers,
+        } = limit;
         check_name(&name)?;
         readers.key.as_ref().map_or(Ok(()), |key| key.check())?;
         require(
@@ -84,6 +101,12 @@ impl<R: 'static> Rule<R> {
         }
         let (chooser, named, otherwise) = plans.into_parts()?;
         let home = otherwise.terms()?;
+        require(
+            least.is_none_or(|floor| {
+                (1..home.count()).contains(&floor) && chooser.is_fixed() && !keys_are_given
+            }),
+            "adaptive needs a layer's limit with one quota, and a floor from 1 to under its count",
+        )?;
         let plans = named
             .into_iter()
             .map(|(name, quota)| Ok((name, Current::new(Some(quota.terms()?.into())))))
@@ -91,15 +114,16 @@ impl<R: 'static> Rule<R> {
         let account = Account {
             plans,
             varies: !chooser.is_fixed(),
-            keyed,
             shadow,
             metered,
             settles: keys_are_given || metered || readers.counts.is_some(),
             on_failure,
             priced: readers.cost.is_some(),
-            ..Account::new(&name, home, bounds)?
+            ..Account::new(Tag::new(&name, keyed), home, bounds)?
         };
+        let account = Arc::new(account);
         let rule = Self {
+            adaptive: least.map(|floor| AdaptiveQuota::new(&account, floor, otherwise, judge)),
             readers,
             chooser,
             floors: (!kept.is_empty()).then(|| std::array::from_fn(floor)),
@@ -156,8 +180,9 @@ impl<R: 'static> Rule<R> {
         when.is_empty() && cost.is_none() && self.chooser.is_fixed() && self.floors.is_none()
     }
 
-    fn lookups(&self) -> impl Iterator<Item = &Lookup<R>> {
-        self.readers.key.iter().flat_map(|key| &key.lookups).chain(self.chooser.lookups())
+    /// The keys that have async work to do.
+    fn lookups(&self) -> impl Iterator<Item = &Key<R>> {
+        self.readers.key.iter().chain(self.chooser.key()).filter(|key| !key.lookups.is_empty())
     }
 }
 
@@ -165,6 +190,7 @@ impl<R: 'static> RatePolicy<R> {
     pub(crate) fn new(
         limits: Vec<Limit<R>>,
         site: Site,
+        classifier: Option<Classifier>,
         keys_are_given: bool,
     ) -> Result<Self, ConfigError> {
         require(
@@ -175,13 +201,15 @@ impl<R: 'static> RatePolicy<R> {
         for limit in limits {
             let name = limit.name.clone();
             let (rule, account) = require(
-                !accounts.iter().any(|account| account.name.eq_ignore_ascii_case(&name)),
+                !accounts.iter().any(|account| account.tag.name.eq_ignore_ascii_case(&name)),
                 "two limits have this name, letter case aside; rename one",
             )
-            .and_then(|()| Rule::new(limit, keys_are_given))
+            .and_then(|()| {
+                Rule::new(limit, keys_are_given, Judge::new(&site.clock, classifier.clone()))
+            })
             .map_err(|error| error.in_limit(&name))?;
             rules.push(rule);
-            accounts.push(account.into());
+            accounts.push(account);
         }
         let remote: Option<Box<dyn Remote>> = match site.store {
             #[cfg(feature = "redis")]
@@ -197,6 +225,7 @@ impl<R: 'static> RatePolicy<R> {
                 && matches!(&*rules, [rule] if rule.needs_only_a_key() && rule.lookups().count() == 0),
             looks_up: rules.iter().any(|rule| rule.lookups().next().is_some()),
             has_shadows: accounts.iter().any(|account| account.shadow),
+            adapts: rules.iter().any(|rule| rule.adaptive.is_some()),
             is_metered: accounts.iter().any(|account| account.metered),
             counts_outcomes: rules.iter().any(|rule| rule.readers.counts.is_some()),
             stack: Arc::new(Stack { accounts: accounts.into(), clock: site.clock, remote }),
@@ -216,8 +245,8 @@ impl<R: 'static> RatePolicy<R> {
         for rule in &self.rules {
             if rule.applies(request) {
                 let lookups: Vec<_> = rule.lookups().collect();
-                for lookup in lookups {
-                    lookup(request).await;
+                for key in lookups {
+                    key.look_up(request).await;
                 }
             }
         }
@@ -236,7 +265,7 @@ impl<R: 'static> RatePolicy<R> {
             }
             match rule.charge(&self.stack, account, request, given) {
                 Ok(charge) => charges.push(Charge { limit, ..charge }),
-                Err(miss) => match miss.rejection(&account.name) {
+                Err(miss) => match miss.rejection(&account.tag) {
                     Some(rejection) if !account.shadow => return Err(rejection),
                     _ => {}
                 },
@@ -255,11 +284,18 @@ impl<R: 'static> RatePolicy<R> {
         self.rules.iter().all(is_blind).then(|| charges.collect())
     }
 
+    /// Times the request for each adaptive limit that it was charged to.
+    pub(crate) fn stopwatches(&self, charges: &[Charge], now: u64) -> Vec<Stopwatch> {
+        let adaptive =
+            charges.iter().filter_map(|charge| self.rules[charge.limit as usize].adaptive.clone());
+        adaptive.map(|quota| Stopwatch::start(quota, [0; 2], now)).collect()
+    }
+
     /// Refunds the charges of limits that do not count `outcome`.
     pub(crate) fn refund_uncounted(&self, charges: &[Charge], outcome: Outcome) {
         for charge in charges {
             let counts = self.rules[charge.limit as usize].readers.counts.as_ref();
-            if outcome == Outcome::Refused || counts.is_some_and(|counts| !counts(outcome)) {
+            if outcome.is_refused() || counts.is_some_and(|counts| !counts(outcome)) {
                 self.stack.refund(charge, charge.cost);
             }
         }

@@ -58,7 +58,9 @@ impl Answers {
 
     fn codes(&self, reason: Reason) -> (StatusCode, u8) {
         match reason {
-            Reason::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, grpc::UNAVAILABLE),
+            Reason::Unavailable | Reason::BreakerOpen => {
+                (StatusCode::SERVICE_UNAVAILABLE, grpc::UNAVAILABLE)
+            }
             Reason::BadRequest => (StatusCode::BAD_REQUEST, grpc::INVALID_ARGUMENT),
             Reason::Misconfigured => (StatusCode::INTERNAL_SERVER_ERROR, grpc::INTERNAL),
             _ => (
@@ -96,7 +98,7 @@ fn message(rejection: &Rejection) -> String {
 fn problem(rejection: &Rejection, status: StatusCode) -> Bytes {
     let kind = match rejection.reason() {
         Reason::BadRequest | Reason::Misconfigured => "about:blank",
-        Reason::Unavailable => {
+        Reason::Unavailable | Reason::BreakerOpen => {
             "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity"
         }
         _ => "https://iana.org/assignments/http-problem-types#quota-exceeded",

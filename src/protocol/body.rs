@@ -9,8 +9,9 @@ use http::header::CONTENT_LENGTH;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::{Outcome, Reply, grpc};
+use super::{Reply, grpc};
 use crate::concurrency::Permit;
+use crate::observe::Outcome;
 
 pin_project! {
     /// The body of a response that has passed a layer: the inner service's, or a refusal's.

@@ -5,8 +5,8 @@ mod body;
 mod client_ip;
 mod forwarded;
 pub(crate) mod grpc;
-mod outcome;
 mod quota_headers;
+mod reply;
 
 use std::any::Any;
 
@@ -16,10 +16,9 @@ pub use body::ResponseBody;
 pub use client_ip::ClientIp;
 pub(crate) use client_ip::{NO_PEER, Ranges};
 use http::request::Parts;
-pub use outcome::Outcome;
-pub(crate) use outcome::Reply;
 pub use quota_headers::QuotaHeaders;
 pub(crate) use quota_headers::{Item, Label};
+pub(crate) use reply::{Reply, outcome_of_error};
 
 /// The request's head if it is HTTP. The check is settled at compile time.
 #[inline]

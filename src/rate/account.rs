@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::error::ConfigError;
+use crate::observe::Tag;
 use crate::quota::Terms;
 use crate::store::StoreFailure;
 use crate::store::memory::{Bounds, Ledger};
@@ -14,7 +15,7 @@ use crate::store::memory::{Bounds, Ledger};
     expect(dead_code, reason = "some settings are for shared stores")
 )]
 pub(crate) struct Account {
-    pub(crate) name: Arc<str>,
+    pub(crate) tag: Arc<Tag>,
     pub(crate) ledger: Ledger,
     /// The quota of requests that have no named plan.
     pub(crate) quota: Current,
@@ -22,7 +23,6 @@ pub(crate) struct Account {
     pub(crate) plans: Box<[(u64, Current)]>,
     /// Whether a request's quota may be other than `quota`.
     pub(crate) varies: bool,
-    pub(crate) keyed: bool,
     pub(crate) shadow: bool,
     pub(crate) metered: bool,
     /// Whether the limit works out its own cost.
@@ -33,20 +33,32 @@ pub(crate) struct Account {
 }
 
 impl Account {
-    pub(crate) fn new(name: &str, terms: Terms, bounds: Bounds) -> Result<Self, ConfigError> {
+    pub(crate) fn new(tag: Arc<Tag>, terms: Terms, bounds: Bounds) -> Result<Self, ConfigError> {
         Ok(Self {
-            name: name.into(),
+            tag,
             ledger: Ledger::new(terms, bounds)?,
             quota: Current::new(None),
             plans: Box::default(),
             varies: false,
-            keyed: true,
             shadow: false,
             metered: false,
             priced: false,
             settles: false,
             on_failure: StoreFailure::Local,
         })
+    }
+
+    /// The quota of requests that have no named plan.
+    pub(crate) fn terms(&self) -> Terms {
+        self.quota.get().map_or(*self.ledger.home(), |terms| *terms)
+    }
+
+    /// Puts `terms` in place of one of this account's quotas.
+    pub(crate) fn replace(&self, quota: &Current, terms: Terms, now: u64) {
+        let old = quota.replace(terms).map_or(*self.ledger.home(), |old| *old);
+        if !terms.is_zero() {
+            self.ledger.change_rate(&old.rate, &terms.rate, now);
+        }
     }
 
     pub(crate) fn plan(&self, name: u64) -> Option<&Current> {
@@ -84,7 +96,7 @@ impl Current {
         }
     }
 
-    pub(crate) fn replace(&self, terms: Terms) -> Option<Arc<Terms>> {
+    fn replace(&self, terms: Terms) -> Option<Arc<Terms>> {
         let old = self.latest.write().unwrap_or_else(PoisonError::into_inner).replace(terms.into());
         self.replaced.store(true, Ordering::Release);
         old

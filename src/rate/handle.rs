@@ -7,6 +7,7 @@ use crate::algorithm::Standing;
 use crate::decision::Decision;
 use crate::error::ConfigError;
 use crate::key_value::{KeyValue, fingerprint};
+use crate::observe::{LimitSnapshot, Snapshot};
 use crate::quota::Quota;
 use crate::rejection::Rejection;
 use crate::store::Under;
@@ -28,7 +29,7 @@ impl LimitHandle {
     }
 
     pub(crate) fn find(stack: &Arc<Stack>, name: &str) -> Option<Self> {
-        let index = stack.accounts.iter().position(|account| &*account.name == name)?;
+        let index = stack.accounts.iter().position(|account| &*account.tag.name == name)?;
         Some(Self::new(stack, index))
     }
 
@@ -50,16 +51,12 @@ impl LimitHandle {
     ) -> Result<(), ConfigError> {
         let unknown = || ConfigError::new("no plan has that name; add it with Plans::plan");
         let current = self.account().plan(fingerprint(plan));
-        self.replace(current.ok_or_else(|| unknown().in_limit(&self.account().name))?, quota)
+        self.replace(current.ok_or_else(|| unknown().in_limit(&self.account().tag.name))?, quota)
     }
 
     fn replace(&self, current: &Current, quota: Quota) -> Result<(), ConfigError> {
-        let Account { name, ledger, .. } = self.account();
-        let terms = quota.terms().map_err(|error| error.in_limit(name))?;
-        let old = current.replace(terms).map_or(*ledger.home(), |old| *old);
-        if !terms.is_zero() {
-            ledger.change_rate(&old.rate, &terms.rate, self.stack.clock.now());
-        }
+        let terms = quota.terms().map_err(|error| error.in_limit(&self.account().tag.name))?;
+        self.account().replace(current, terms, self.stack.clock.now());
         Ok(())
     }
 
@@ -110,17 +107,27 @@ impl LimitHandle {
         booked + self.in_memory().ledger.waiting()
     }
 
+    pub(crate) fn snapshot(&self) -> LimitSnapshot {
+        let terms = self.account().terms();
+        LimitSnapshot {
+            waiting: self.waiting() as u64,
+            limit: (!terms.unlimited).then(|| terms.count()),
+            keys_held: self.keys_held() as u64,
+            keys_evicted: self.keys_evicted(),
+            ..self.account().tag.snapshot()
+        }
+    }
+
     fn in_memory(&self) -> &Account {
         self.stack.remote.as_ref().map_or(self.account(), |remote| remote.in_memory(self.index))
     }
 
     fn key(&self, key: &(impl KeyValue + ?Sized)) -> u64 {
-        if self.account().keyed { self.stack.key_writer().hash(key) } else { 0 }
+        if self.account().tag.keyed { self.stack.key_writer().hash(key) } else { 0 }
     }
 
     fn under(&self) -> Under {
-        let Account { quota, ledger, varies, .. } = self.account();
-        Under { terms: quota.get().map_or(*ledger.home(), |terms| *terms), unless_known: *varies }
+        Under { terms: self.account().terms(), unless_known: self.account().varies }
     }
 
     pub(super) fn peek_in_memory(&self, key: u64) -> Decision {
@@ -139,4 +146,13 @@ impl LimitHandle {
 fn peeked((standing, fits_at): (Standing, u64), now: u64) -> Decision {
     let decision = Decision::at(standing, now);
     if standing.remaining > 0 { decision } else { decision.refused(fits_at, now) }
+}
+
+impl Stack {
+    pub(crate) fn describe(self: &Arc<Self>, snapshot: &mut Snapshot) {
+        snapshot
+            .limits
+            .extend((0..self.accounts.len()).map(|index| LimitHandle::new(self, index).snapshot()));
+        snapshot.store = self.remote.as_ref().map(|remote| remote.store());
+    }
 }

@@ -9,6 +9,7 @@ use crate::clock::{Clock, SECOND};
 use crate::decision::Decision;
 use crate::error::{ConfigError, or_panic};
 use crate::key_value::{KeyValue, fingerprint};
+use crate::observe::Tag;
 use crate::quota::Quota;
 use crate::rejection::Rejection;
 use crate::store::memory::Bounds;
@@ -54,7 +55,8 @@ impl RateLimiterBuilder {
 
     /// Makes the limiter, or names the setting that cannot work.
     pub fn build(self) -> Result<RateLimiter, ConfigError> {
-        let account = Arc::new(Account::new("default", self.quota.terms()?, self.bounds)?);
+        let account =
+            Arc::new(Account::new(Tag::new("default", true), self.quota.terms()?, self.bounds)?);
         let stack = Stack { accounts: [account.clone()].into(), clock: self.clock, remote: None };
         Ok(RateLimiter { stack: stack.into(), account })
     }

@@ -1,6 +1,7 @@
 //! Rate limiters: they decide, queue, and settle up afterwards.
 
 mod account;
+mod adaptive;
 mod handle;
 mod limiter;
 mod settlement;
@@ -10,6 +11,7 @@ mod stack;
 mod waiting;
 
 pub(crate) use account::{Account, Current};
+pub(crate) use adaptive::AdaptiveQuota;
 pub use handle::LimitHandle;
 pub use limiter::{RateLimiter, RateLimiterBuilder};
 pub use settlement::{Meter, Reservation};

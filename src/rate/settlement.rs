@@ -90,7 +90,8 @@ impl Meter {
 
 impl Readings {
     fn report(&self, limit: &str, amount: u64) -> bool {
-        let is_named = |account: &Arc<super::Account>| account.metered && &*account.name == limit;
+        let is_named =
+            |account: &Arc<super::Account>| account.metered && &*account.tag.name == limit;
         let mut charges = self.charges.lock();
         if let Some((charge, reported)) =
             charges.iter_mut().find(|(charge, _)| is_named(self.stack.account(charge)))

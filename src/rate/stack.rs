@@ -149,9 +149,9 @@ impl Stack {
         let Some((charge, rest)) = charges[first..].split_first_mut() else { return };
         let (account, limit) = (self.account(charge), charge.limit);
         let place = account.ledger.attempt(charge, patience, now, |verdict| {
-            tally.add(limit, account.keyed, verdict);
+            tally.add(limit, account.tag.keyed, verdict);
             self.ask(rest, patience, now, tally);
-            tally.action(limit, account.keyed)
+            tally.action(limit, account.tag.keyed)
         });
         tally.place = tally.place.or(place);
     }
@@ -217,7 +217,7 @@ impl Stack {
 }
 
 pub(super) fn rejection(account: &Account, reason: Reason, retry_at: u64, now: u64) -> Rejection {
-    Rejection::new(&account.name, reason, retry_after(retry_at, now))
+    Rejection::new(&account.tag, reason, retry_after(retry_at, now))
 }
 
 #[inline]

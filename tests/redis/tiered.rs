@@ -87,7 +87,7 @@ fn overloaded_nodes_admit_what_one_limiter_would_as_nodes_join_and_die() {
     for (split, algorithm) in [
         (even, Algorithm::TokenBucket),
         (skewed, Algorithm::TokenBucket),
-        (even, Algorithm::SlidingWindow),
+        (even, Algorithm::FixedWindow),
     ] {
         let mut fleet = Fleet::new(Quota::per_second(RATE).algorithm(algorithm));
         let Run { admitted, .. } = fleet.offer(3 * RATE, split.map(weights));
@@ -98,14 +98,17 @@ fn overloaded_nodes_admit_what_one_limiter_would_as_nodes_join_and_die() {
                 admitted.iter().filter(|(sent, answered)| *sent >= from && *answered < to).count();
             let periods = (to - from).as_secs_f64();
             let exact = RATE as f64
-                * if algorithm == Algorithm::TokenBucket { 1.0 + periods } else { periods.ceil() };
+                * if algorithm == Algorithm::TokenBucket {
+                    1.0 + periods
+                } else {
+                    1.0 + periods.ceil()
+                };
             assert!(
                 inside as f64 <= 1.01 * exact,
                 "{inside} from {from:?} to {to:?}, {algorithm:?}"
             );
         }
-        let due =
-            if algorithm == Algorithm::TokenBucket { 7.0 } else { 6.0 * 10.0 / 11.0 } * RATE as f64;
+        let due = if algorithm == Algorithm::TokenBucket { 7.0 } else { 6.0 } * RATE as f64;
         println!("{algorithm:?}: {} of {due} in {} calls", admitted.len(), fleet.calls());
         assert!(admitted.len() as f64 >= 0.95 * due, "{} of {due}, {algorithm:?}", admitted.len());
         assert!(fleet.calls() < 900, "{} calls", fleet.calls());

@@ -3,15 +3,20 @@
 
 mod algorithms;
 mod answers;
+mod breaker;
 mod concurrency;
 mod config;
 mod conformance;
+mod fallback;
 mod heap;
 mod hosts;
 mod keys;
 mod memory;
+mod monitoring;
+mod overload;
 mod pacing;
 mod policies;
+mod pressure;
 mod queueing;
 mod sockets;
 mod streams;

@@ -27,7 +27,7 @@ impl Shared {
     fn tally(&self, charges: &[Charge]) -> Tally {
         let mut tally = Tally::default();
         for charge in charges.iter().filter(|charge| self.is_open(charge)) {
-            tally.add(charge.limit, self.limit(charge).account.keyed, charge.verdict);
+            tally.add(charge.limit, self.limit(charge).account.tag.keyed, charge.verdict);
         }
         tally
     }
@@ -103,7 +103,7 @@ impl Shared {
             let patience = patience.after(self.clock.now().saturating_sub(arrived));
             let action = |index: usize| {
                 let charge = &charges[index];
-                let keyed = self.limit(charge).account.keyed;
+                let keyed = self.limit(charge).account.tag.keyed;
                 plan.as_ref().map_or(Action::Charge, |plan| plan.action(charge.limit, keyed))
             };
             let open = (0..charges.len()).filter(|index| self.is_open(&charges[*index]));

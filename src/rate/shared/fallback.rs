@@ -41,12 +41,12 @@ fn in_parts(terms: &Terms) -> Terms {
 
 impl Fallback {
     pub(super) fn new(account: &Account) -> Result<Self, ConfigError> {
-        let mirror =
-            Account::new(&account.name, in_parts(account.ledger.home()), account.ledger.bounds())?;
-        Ok(Self {
-            account: Account { keyed: account.keyed, ..mirror }.into(),
-            unreported: Mutex::default(),
-        })
+        let mirror = Account::new(
+            account.tag.clone(),
+            in_parts(account.ledger.home()),
+            account.ledger.bounds(),
+        )?;
+        Ok(Self { account: mirror.into(), unreported: Mutex::default() })
     }
 }
 

@@ -45,7 +45,8 @@ impl SharedLimit {
             && self.account.ledger.bounds().ban == 0
             && charge.floor == 0
             && terms.max_wait == 0
-            && terms.rate.shape != (Shape::Log { slot: 0 })
+            && // A hit charged late would keep a log from giving the share of its quota that it promises.
+!matches!(terms.rate.shape, Shape::Log { .. })
             && terms.rate.capacity / MIN_BURST >= charge.cost.max(1)
     }
 

@@ -51,7 +51,7 @@ impl SharedLimit {
         clock: &Clock,
     ) -> Result<Arc<Self>, ConfigError> {
         link.settings.check()?;
-        let space = link.keyspace("rate", &account.name)?;
+        let space = link.keyspace("rate", &account.tag.name)?;
         let (notes, fallback) =
             (Notes::new(account.ledger.bounds().max_keys)?, Fallback::new(account)?);
         let limit = Arc::new_cyclic(|itself| Self {

@@ -96,13 +96,7 @@ impl Notes {
         let key = local(key);
         let mut shard = self.table.lock(key);
         shard.advance(now);
-        let note = match shard.slots.find(key) {
-            Some(index) => shard.slots.at(index).touch(),
-            None if self.table.make_room(&mut shard, self) => {
-                &mut shard.slots.insert(key, Note::default()).value
-            }
-            None => return None,
-        };
+        let note = self.table.entry(&mut shard, key, self)?;
         note.seen_at = now;
         Some(edit(note))
     }

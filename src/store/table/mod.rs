@@ -179,6 +179,21 @@ impl<V: Default> Table<V> {
         shard.slots.len() < max
     }
 
+    /// The key's value, made if need be. `None` if every other key is pinned.
+    pub(crate) fn entry<'a>(
+        &self,
+        shard: &'a mut Shard<V>,
+        key: u64,
+        appraiser: &impl Appraiser<V>,
+    ) -> Option<&'a mut V> {
+        match shard.slots.find(key) {
+            Some(index) => Some(shard.slots.at(index).touch()),
+            None => self
+                .make_room(shard, appraiser)
+                .then(|| &mut shard.slots.insert(key, V::default()).value),
+        }
+    }
+
     /// Sweeps the next shard if one is due, so that any traffic at all frees the whole table.
     /// The caller must hold none of this table's locks.
     #[inline(always)]

@@ -1,0 +1,101 @@
+//! Tells errors that load causes from those that it does not.
+//!
+//! When errors rise the limit is cut, and that is a trial. If about as many fail afterwards, they
+//! have another cause, and their share is taken as the usual one.
+
+use super::round::Round;
+
+/// A trial is judged after this many replies.
+const TRIAL_LENGTH: f64 = 100.0;
+
+#[derive(Debug, Default)]
+pub(super) struct Errors {
+    /// The share of requests that fail whatever the load.
+    usual: f64,
+    trial: Option<Trial>,
+    /// Cuts since the last round without errors.
+    cuts: u32,
+    /// The limit at which errors last stopped, and the rounds since.
+    ceiling: Option<(f64, u32)>,
+}
+
+#[derive(Debug)]
+struct Trial {
+    /// The share that failed before it.
+    before: f64,
+    replies: f64,
+    failures: f64,
+}
+
+impl Errors {
+    pub(super) fn has_ceiling(&self) -> bool {
+        self.ceiling.is_some()
+    }
+
+    pub(super) fn stop_limiting(&mut self) {
+        *self = Self { usual: self.usual, ..Self::default() };
+    }
+
+    /// True if this reply ends a trial that shows the limit to be of no use.
+    pub(super) fn on_reply(&mut self, failed: bool) -> bool {
+        let Some(trial) = &mut self.trial else { return false };
+        (trial.replies, trial.failures) = (trial.replies + 1.0, trial.failures + f64::from(failed));
+        let Some(trial) = self.trial.take_if(|trial| trial.replies >= TRIAL_LENGTH) else {
+            return false;
+        };
+        let after = trial.failures / trial.replies;
+        let is_useless = after > (0.5 * trial.before).max(0.08);
+        if is_useless {
+            self.usual = after.max(0.8 * trial.before);
+        }
+        is_useless
+    }
+
+    /// A lower limit if the round's errors call for one. It does not wait for the round to end, as
+    /// past the edge of a service that fails fast nearly everything fails.
+    pub(super) fn cut(&mut self, round: &Round, limit: Option<f64>) -> Option<f64> {
+        let (failures, admitted) = (round.failures, round.admitted());
+        let (expected, least) = (self.usual * admitted, if limit.is_none() { 12.0 } else { 3.0 });
+        if failures < expected + least + 3.0 * expected.sqrt()
+            || failures < (self.usual + 0.05) * admitted
+        {
+            return None;
+        }
+        if limit.is_none() {
+            self.trial =
+                Some(Trial { before: (failures / admitted).min(1.0), replies: 0.0, failures: 0.0 });
+        }
+        let before = limit.unwrap_or(round.most_in_flight + 1.0);
+        let edge = round.load_at_failure.clamp(0.5 * before, before).min(before.floor() - 1.0);
+        self.cuts += 1;
+        let cut = if self.cuts <= 2 { edge } else { edge.min(0.7 * before) }.max(1.0);
+        self.ceiling = Some((cut.max(if self.cuts <= 2 { 0.0 } else { 0.95 * edge }), 0));
+        if self.cuts == 4 && self.trial.is_none() {
+            self.trial =
+                Some(Trial { before: (failures / admitted).min(0.3), replies: 0.0, failures: 0.0 });
+        }
+        Some(cut)
+    }
+
+    pub(super) fn end_round(&mut self, round: &Round) {
+        let failed = (round.failures / round.admitted()).min(1.0);
+        if failed <= self.usual + 0.01 {
+            self.cuts = 0;
+        }
+        // Weighed by its size, so that a few small rounds without errors do not undo what was learnt.
+        let weight = (round.admitted() / 1_000.0).min(0.3);
+        self.usual += (failed - self.usual)
+            * if failed < self.usual || self.ceiling.is_none() { weight } else { 0.0 };
+    }
+
+    /// Holds `limit` under the ceiling. Each try above that costs some errors, so tries start
+    /// late and small.
+    pub(super) fn cap(&mut self, limit: f64) -> f64 {
+        let Some((ceiling, rounds)) = &mut self.ceiling else { return limit };
+        *rounds += 1;
+        *ceiling += f64::from(rounds.saturating_sub(5)) * (0.01 * *ceiling).max(0.5);
+        let capped = limit.min(*ceiling);
+        self.ceiling.take_if(|(_, rounds)| *rounds > 15);
+        capped
+    }
+}

@@ -1,0 +1,168 @@
+//! Measures latency over the requests admitted in one span of time.
+//!
+//! Following admissions, and not whatever happens to finish, has two uses. Slow requests are not
+//! under-counted, and nothing admitted under an earlier limit is put down to the present one.
+
+use super::{Sample, Signal};
+
+/// Stragglers count with the age that they have reached, and are not waited for.
+const SHARE_AWAITED: f64 = 0.95;
+/// A quantile is taken from the first this many.
+const KEPT: usize = 512;
+
+/// Times are seconds.
+#[derive(Debug, Default)]
+pub(super) struct Round {
+    began: f64,
+    /// It takes this many requests, over at least this long.
+    wanted: (f64, f64),
+    /// When it stopped taking requests.
+    sealed: Option<f64>,
+    admitted: f64,
+    /// Count, sum and sum of squares of the admission times of those still in flight.
+    pending: Moments,
+    latencies: Moments,
+    kept: Vec<f32>,
+    pub(super) failures: f64,
+    /// The fewest that were in flight beside a failure.
+    pub(super) load_at_failure: f64,
+    /// Of any round's requests, during this one.
+    served: f64,
+    pub(super) fewest_in_flight: f64,
+    pub(super) most_in_flight: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Moments {
+    count: f64,
+    sum: f64,
+    squares: f64,
+}
+
+impl Moments {
+    fn add(&mut self, value: f64, weight: f64) {
+        self.count += weight;
+        self.sum += weight * value;
+        self.squares += weight * value * value;
+    }
+}
+
+/// A distribution of latencies.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Latency {
+    pub(super) count: f64,
+    pub(super) mean: f64,
+    pub(super) variance: f64,
+    pub(super) upper_quartile: f64,
+    /// As the spread, from the replies above the mean alone. Quick outliers are no tail.
+    pub(super) tail: f64,
+}
+
+impl Latency {
+    /// The standard deviation as a share of the mean.
+    pub(super) fn spread(&self) -> f64 {
+        self.variance.sqrt() / self.mean
+    }
+
+    /// Takes in `new` by its count, or by `least_weight` if that is more.
+    pub(super) fn blend(&mut self, new: &Self, least_weight: f64) {
+        let weight = (new.count / (self.count + new.count)).max(least_weight);
+        let gap = new.mean - self.mean;
+        self.variance +=
+            weight * (new.variance - self.variance) + weight * (1.0 - weight) * gap * gap;
+        self.mean += weight * gap;
+        self.upper_quartile += weight * (new.upper_quartile - self.upper_quartile);
+        self.tail += weight * (new.tail - self.tail);
+        self.count = (self.count + new.count).min(20.0 * new.count);
+    }
+}
+
+impl Round {
+    pub(super) fn new(now: f64, requests: f64, span: f64) -> Self {
+        Self {
+            began: now,
+            wanted: (requests, span),
+            fewest_in_flight: f64::MAX,
+            load_at_failure: f64::MAX,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn on_admit(&mut self, now: f64, in_flight: u32) {
+        self.most_in_flight = self.most_in_flight.max(in_flight.into());
+        // Members are known by their times, so those of one instant are all in or all out.
+        let is_full = self.admitted >= self.wanted.0 && now >= self.began + self.wanted.1;
+        if now > self.began && self.sealed.is_none_or(|sealed| now <= sealed) {
+            self.sealed = self.sealed.or(is_full.then_some(now));
+            self.admitted += 1.0;
+            self.pending.add(now - self.began, 1.0);
+        }
+    }
+
+    /// A failure counts towards latency only if it took longer than `slow`, as a time-out does.
+    pub(super) fn on_sample(&mut self, sample: &Sample, slow: f64) {
+        let (admitted_at, latency) =
+            (sample.admitted_at.as_secs_f64(), sample.latency.as_secs_f64());
+        self.served += f64::from(sample.signal == Signal::Served);
+        self.fewest_in_flight = self.fewest_in_flight.min(sample.in_flight.into());
+        if admitted_at <= self.began || self.sealed.is_some_and(|sealed| admitted_at > sealed) {
+            return;
+        }
+        self.pending.add(admitted_at - self.began, -1.0);
+        if sample.signal == Signal::Overload {
+            self.failures += 1.0;
+            self.load_at_failure = self.load_at_failure.min(sample.in_flight.into());
+        }
+        if sample.signal == Signal::Served || (sample.signal == Signal::Overload && latency > slow)
+        {
+            self.latencies.add(latency, 1.0);
+            if self.kept.len() < KEPT {
+                self.kept.push(latency as f32);
+            }
+        }
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.sealed.is_some() && self.pending.count <= self.admitted * (1.0 - SHARE_AWAITED)
+    }
+
+    pub(super) fn admitted(&self) -> f64 {
+        self.admitted
+    }
+
+    pub(super) fn age(&self, now: f64) -> f64 {
+        now - self.began
+    }
+
+    /// Requests served each second.
+    pub(super) fn throughput(&self, now: f64) -> f64 {
+        self.served / self.age(now).max(1e-9)
+    }
+
+    /// The mean so far, which can only be too low.
+    pub(super) fn mean(&self, now: f64) -> f64 {
+        let ages = self.pending.count * self.age(now) - self.pending.sum;
+        ((self.latencies.sum + ages) / (self.latencies.count + self.pending.count).max(1.0))
+            .max(1e-9)
+    }
+
+    /// `None` if no request gave a latency.
+    pub(super) fn latency(&mut self, now: f64) -> Option<Latency> {
+        let (age, pending, mean) = (self.age(now), self.pending, self.mean(now));
+        let count = self.latencies.count + pending.count;
+        let squares = self.latencies.squares + pending.count * age * age - 2.0 * age * pending.sum
+            + pending.squares;
+        let rank = self.kept.len().checked_sub(1)? * 3 / 4;
+        let upper_quartile = (*self.kept.select_nth_unstable_by(rank, f32::total_cmp).1).into();
+        let above =
+            self.kept.iter().map(|latency| (f64::from(*latency) / mean - 1.0).max(0.0).powi(2));
+        let tail = (2.0 * above.sum::<f64>() / self.kept.len() as f64).sqrt();
+        Some(Latency {
+            tail,
+            count,
+            mean,
+            variance: (squares / count - mean * mean).max(0.0),
+            upper_quartile,
+        })
+    }
+}

@@ -1,0 +1,233 @@
+//! A pool whose limit a controller sets, and one such pool for each key.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::{Acquired, Claim, ConcurrencyLimiterBuilder, Pool, QueueBounds};
+use crate::adaptive::{Controller, Sample};
+use crate::clock::{SECOND, nanos};
+use crate::decision::Priority;
+use crate::error::ConfigError;
+use crate::observe::{Classifier, Judge, Lap, Listener, Stopwatch};
+use crate::store::table::{Appraiser, Table, Worth};
+use crate::sync::Mutex;
+
+pub(crate) type MakeController = Arc<dyn Fn() -> Box<dyn Controller> + Send + Sync>;
+
+const HIGH_PRIORITY_PATIENCE: u64 = 40;
+/// Admissions that pacing held back may be made up for, at once up to 2 and this share of the limit.
+const CATCH_UP: f64 = 0.05;
+/// Keys are upstreams, and each has a pool of about 2 KB.
+const MAX_KEYS: usize = 10_000;
+const FORGOTTEN_AFTER: u64 = 600 * SECOND;
+
+pub(crate) struct AdaptivePool {
+    pub(crate) pool: Arc<Pool>,
+    judge: Judge,
+    made_at: u64,
+    /// The controller's limit, of which pacing may hold some back.
+    limit: AtomicU32,
+    is_open: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    controller: Box<dyn Controller>,
+    /// How many may be admitted before pacing holds any back, as of a time.
+    credit: (f64, u64),
+    used_at: u64,
+}
+
+impl AdaptivePool {
+    pub(crate) fn new(
+        pool: Arc<Pool>,
+        controller: Box<dyn Controller>,
+        classifier: Option<Classifier>,
+    ) -> Arc<Self> {
+        let (judge, made_at) = (Judge::new(&pool.clock, classifier), pool.clock.now());
+        let state = Mutex::new(State { controller, credit: (0.0, made_at), used_at: made_at });
+        let adaptive =
+            Self { pool, judge, made_at, limit: u32::MAX.into(), is_open: true.into(), state };
+        adaptive.steer(made_at, |_| ());
+        adaptive.into()
+    }
+
+    pub(crate) fn limit(&self) -> u32 {
+        self.limit.load(Relaxed)
+    }
+
+    fn since_made(&self, time: u64) -> Duration {
+        Duration::from_nanos(time.saturating_sub(self.made_at))
+    }
+
+    /// Tells the controller something, and puts its limit and spacing into effect. There is no
+    /// timer for pacing: under overload the next arrival or reply comes soon enough.
+    fn steer<T>(&self, now: u64, tell: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let told = tell(&mut state);
+        state.used_at = now;
+        let is_open = state.controller.limit() == u32::MAX;
+        let limit = state.controller.limit().max(1).min(self.pool.ceiling.load(Relaxed));
+        let allowed = match nanos(state.controller.spacing()) {
+            0 => limit,
+            spacing => {
+                let (credit, then) = state.credit;
+                let credit = (credit + now.saturating_sub(then) as f64 / spacing as f64)
+                    .min(2.0 + CATCH_UP * f64::from(limit));
+                state.credit = (credit, now.max(then));
+                self.pool
+                    .counts
+                    .in_flight()
+                    .saturating_add(credit as u32)
+                    .clamp(1, limit.max(1))
+                    .min(limit)
+            }
+        };
+        let before = self.pool.counts.total_limit();
+        if before != allowed {
+            self.pool.counts.limit.store(allowed, Relaxed);
+        }
+        if self.limit() != limit {
+            self.limit.store(limit, Relaxed);
+        }
+        let has_changed = self.is_open.load(Relaxed) != is_open;
+        if has_changed {
+            self.is_open.store(is_open, Relaxed);
+        }
+        drop(state);
+        if has_changed && now > self.made_at {
+            let name = &*self.pool.tags[0].name;
+            tracing::info!(
+                limit = name,
+                is_limiting = !is_open,
+                "an adaptive limit has changed state"
+            );
+        }
+        if allowed > before && self.pool.counts.has_waiters() {
+            self.pool.at_desk(|desk| desk.limits_changed(false));
+        }
+        told
+    }
+
+    pub(crate) fn acquire(&self, claim: &Claim, now: u64) -> Acquired {
+        let mut bounds = self.pool.bounds;
+        if !self.is_open.load(Relaxed) {
+            let (limit, wait) = self
+                .steer(now, |state| (state.controller.limit(), nanos(state.controller.max_wait())));
+            let wait = wait.saturating_mul(if claim.priority >= Priority::High {
+                HIGH_PRIORITY_PATIENCE
+            } else {
+                1
+            });
+            if bounds.length == 0 && wait > 0 {
+                // Newest first: they have most of their patience left.
+                bounds = QueueBounds {
+                    length: limit as usize + 16,
+                    max_wait: wait.min(60 * SECOND),
+                    backlog: Some((0, wait.min(60 * SECOND))),
+                };
+            }
+        }
+        self.pool.acquire(claim, &bounds)
+    }
+
+    pub(crate) fn refused(&self) {
+        self.state.lock().controller.on_refuse();
+    }
+
+    /// The watch must be stopped before the permit is dropped.
+    pub(crate) fn admitted(self: Arc<Self>) -> Stopwatch {
+        let now = self.pool.clock.now();
+        self.steer(now, |state| {
+            state.credit.0 = (state.credit.0 - 1.0).max(-1.0);
+            state.controller.on_admit(self.since_made(now), self.pool.counts.in_flight());
+        });
+        Stopwatch::start(self, [0; 2], now)
+    }
+}
+
+impl Listener for AdaptivePool {
+    fn judge(&self) -> &Judge {
+        &self.judge
+    }
+
+    fn hear(&self, lap: Lap) {
+        let sample = Sample {
+            admitted_at: self.since_made(lap.started),
+            latency: Duration::from_nanos(lap.latency()),
+            signal: lap.signal,
+            in_flight: self.pool.counts.in_flight().saturating_sub(1),
+        };
+        self.steer(lap.now, |state| {
+            if lap.is_late {
+                state.controller.on_late_failure()
+            } else {
+                state.controller.on_sample(sample)
+            }
+        });
+    }
+}
+
+/// An adaptive pool for each key.
+pub(crate) struct AdaptivePools {
+    table: Table<Option<Arc<AdaptivePool>>>,
+    template: ConcurrencyLimiterBuilder,
+    make: MakeController,
+    classifier: Option<Classifier>,
+}
+
+impl Appraiser<Option<Arc<AdaptivePool>>> for AdaptivePools {
+    fn worth(&self, pool: &Option<Arc<AdaptivePool>>, now: u64) -> Worth {
+        match pool
+            .as_ref()
+            .map(|pool| (Arc::strong_count(pool), pool.state.lock().used_at + FORGOTTEN_AFTER))
+        {
+            Some((2.., _)) => Worth::Pinned,
+            Some((_, expires_at)) if now < expires_at => Worth::Evictable { spent: 0, expires_at },
+            _ => Worth::Expired,
+        }
+    }
+
+    fn is_expired(&self, pool: &Option<Arc<AdaptivePool>>, now: u64) -> bool {
+        self.worth(pool, now) == Worth::Expired
+    }
+}
+
+impl AdaptivePools {
+    pub(crate) fn new(
+        template: ConcurrencyLimiterBuilder,
+        make: MakeController,
+        classifier: Option<Classifier>,
+    ) -> Result<Self, ConfigError> {
+        Ok(Self { table: Table::new(MAX_KEYS)?, template, make, classifier })
+    }
+
+    /// `None` if the table is full of pools in use. They count their refusals under `shared`'s names.
+    pub(crate) fn get(&self, key: u64, shared: &Pool, now: u64) -> Option<Arc<AdaptivePool>> {
+        self.table.tend(now, self);
+        let mut shard = self.table.lock(key);
+        shard.advance(now);
+        let entry = self.table.entry(&mut shard, key, self)?;
+        if entry.is_none() {
+            let pool = self.template.clone().build_pool(shared.tags.clone()).ok()?;
+            *entry = Some(AdaptivePool::new(pool, (self.make)(), self.classifier.clone()));
+        }
+        entry.clone()
+    }
+
+    /// Keys, evictions, and the sums of what is in flight and what waits.
+    pub(crate) fn totals(&self) -> [u64; 4] {
+        let mut pools = Vec::new();
+        for mut shard in self.table.shards() {
+            pools.extend(
+                shard.slots.iter_mut().filter_map(|slot| Some(slot.value.as_ref()?.pool.clone())),
+            );
+        }
+        let in_flight = pools.iter().map(|pool| u64::from(pool.counts.in_flight())).sum();
+        let waiting = pools.iter().map(|pool| pool.queue.lock().len() as u64).sum();
+        [pools.len() as u64, self.table.evictions(), in_flight, waiting]
+    }
+}
+
+opaque_debug!(AdaptivePool, AdaptivePools);

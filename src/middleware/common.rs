@@ -1,0 +1,145 @@
+//! What every layer does around its gate's decision.
+
+use std::sync::Arc;
+
+use super::gate::Refusal;
+use crate::clock::SECOND;
+use crate::decision::Priority;
+use crate::observe::{Alert, Classifier, Event, Monitor, Snapshot, Tag};
+use crate::policy::{Key, Reader};
+use crate::protocol::{Answers, as_http_mut};
+use crate::rejection::{Origin, Reason, Rejection};
+
+type Observer<R> = Arc<dyn Fn(&Rejection, &R) + Send + Sync>;
+
+/// Marks a request that was over a limit and was passed on all the same, to a fallback or to a
+/// handler that should do less for it.
+#[derive(Clone, Debug)]
+pub struct Degraded(pub Rejection);
+
+/// Whether something is on.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum When {
+    #[default]
+    Never,
+    Always,
+    Firing(Alert),
+}
+
+impl When {
+    /// Whether it is on for this refusal. A bad request or set-up is never passed on.
+    pub(super) fn takes(&self, rejection: &Rejection) -> bool {
+        let is_on = match self {
+            Self::Never => false,
+            Self::Always => true,
+            Self::Firing(alert) => alert.is_firing(),
+        };
+        is_on && rejection.reason().is_limiting()
+    }
+}
+
+/// The settings that every layer has.
+pub(crate) struct Options<R> {
+    pub(crate) exempt: Vec<Reader<R, bool>>,
+    pub(crate) priority: Option<Reader<R, Priority>>,
+    pub(super) observer: Option<Observer<R>>,
+    pub(crate) classifier: Option<Classifier>,
+    pub(crate) jitter: u64,
+    pub(crate) answers: Answers,
+    pub(crate) degrade: When,
+    pub(super) shed: Option<(Alert, Priority, Arc<Tag>)>,
+    pub(super) tracked_key: Option<Key<R>>,
+}
+
+pub struct Common<R> {
+    pub(crate) options: Options<R>,
+    pub(crate) monitor: Arc<Monitor>,
+}
+
+impl<R> Default for Options<R> {
+    fn default() -> Self {
+        let (exempt, priority, observer, classifier, jitter, answers, degrade, shed, tracked_key) =
+            Default::default();
+        Self { exempt, priority, observer, classifier, jitter, answers, degrade, shed, tracked_key }
+    }
+}
+
+impl<R: 'static> Common<R> {
+    /// Has snapshots take the gate's own part from `describe`.
+    pub(crate) fn describe_with(&self, describe: impl Fn(&mut Snapshot) + Send + Sync + 'static) {
+        let shed = self.options.shed.as_ref().map(|(.., tag)| tag.clone());
+        self.monitor.describe_with(move |snapshot| {
+            describe(snapshot);
+            snapshot.limits.extend(shed.as_ref().map(|tag| tag.snapshot()));
+        });
+    }
+
+    #[inline]
+    pub(crate) fn is_exempt(&self, head: &R) -> bool {
+        self.options.exempt.iter().any(|exempt| exempt(head))
+    }
+
+    #[inline]
+    pub(crate) fn priority(&self, head: &R) -> Priority {
+        self.options.priority.as_ref().map_or(Priority::Normal, |priority| priority(head))
+    }
+
+    /// Whether all requests are alike to these settings.
+    pub(super) fn is_blind(&self) -> bool {
+        self.options.exempt.is_empty()
+            && self.options.priority.is_none()
+            && self.options.shed.is_none()
+    }
+
+    #[inline(always)]
+    pub(super) fn may_shed(&self) -> bool {
+        self.options.shed.as_ref().is_some_and(|(alert, ..)| alert.is_firing())
+    }
+
+    /// Refuses an unimportant request while an alert fires.
+    pub(super) fn shed(&self, head: &R) -> Option<Refusal> {
+        let (_, up_to, tag) = self.options.shed.as_ref().filter(|_| self.may_shed())?;
+        let is_shed = self.priority(head) <= *up_to && !self.is_exempt(head);
+        is_shed.then(|| Rejection::new(tag, Reason::Shed, Some(SECOND)).into())
+    }
+
+    #[inline(always)]
+    pub(super) fn admitted(&self) {
+        self.monitor.count(Event::Admitted);
+    }
+
+    /// Puts the last touches to a refusal, counts it, and tells the observer.
+    pub(crate) fn refused(&self, rejection: &mut Rejection, origin: Origin, head: &R) {
+        let Options { jitter, observer, tracked_key, .. } = &self.options;
+        rejection.origin = origin;
+        if let Some(wait) = rejection.retry_after.as_mut().filter(|_| *jitter > 0) {
+            *wait = wait.saturating_add(fastrand::u64(..=*jitter));
+        }
+        rejection.tag.count(rejection.reason(), origin == Origin::Shadow);
+        if origin != Origin::Shadow {
+            self.monitor.count(if rejection.reason() == Reason::Shed {
+                Event::Shed
+            } else {
+                Event::Refused
+            });
+            if let Some(text) = tracked_key.as_ref().and_then(|key| key.text(head)) {
+                self.monitor.count_key(text);
+            }
+        }
+        if let Some(observer) = observer {
+            observer(rejection, head);
+        }
+    }
+
+    pub(crate) fn refused_in_shadow(&self, mut rejection: Rejection, head: &R) {
+        self.refused(&mut rejection, Origin::Shadow, head);
+    }
+}
+
+pub(super) fn mark_degraded<R: 'static>(head: &mut R, rejection: Rejection) {
+    if let Some(head) = as_http_mut(head) {
+        head.extensions.insert(Degraded(rejection));
+    }
+}
+
+opaque_debug!(Common<R>);

@@ -1,0 +1,328 @@
+//! How a concurrency layer decides, and what an admitted request holds.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use http::Method;
+use http::header::UPGRADE;
+use http::request::Parts;
+
+use super::{ConcurrencyLimitLayer, Readers};
+use crate::clock::SECOND;
+use crate::concurrency::{
+    Acquired, AdaptivePool, AdaptivePools, Claim, ConcurrencyLimiter, KeyLimit, Permit, QueueBounds,
+};
+use crate::key_value::KeyWriter;
+use crate::middleware::blocking::Reserve;
+use crate::middleware::common::Common;
+use crate::middleware::gate::{Entry, Gate, Glance, Refusal, Ticket};
+use crate::observe::{Outcome, Stopwatch};
+use crate::policy::{Choice, Key, Miss};
+use crate::pressure::SchedulingDelay;
+use crate::protocol::{Hold, Reply, as_http, as_http_mut};
+use crate::rejection::{Reason, Rejection};
+
+pub(super) struct ConcurrencyGate<R> {
+    pub(super) limiter: ConcurrencyLimiter,
+    pub(super) readers: Readers<R>,
+    pub(super) common: Common<R>,
+    pub(super) adaptation: Option<Adaptation<R>>,
+    pub(super) delay: Option<Arc<SchedulingDelay>>,
+    #[cfg(feature = "redis")]
+    pub(super) shared: Option<crate::concurrency::SharedPool>,
+    pub(super) is_shared: bool,
+    /// Whether every request makes the same claim.
+    pub(super) is_blind: bool,
+}
+
+pub(super) enum Adaptation<R> {
+    Whole(Arc<AdaptivePool>),
+    Keyed(Key<R>, Arc<AdaptivePools>),
+}
+
+/// The permits of a request that asks to upgrade its connection, as a WebSocket does.
+///
+/// It is in such a request's extensions. A layer cannot follow the upgraded socket, so move this
+/// into the socket's task: the request counts until it is dropped.
+#[derive(Clone, Debug, Default)]
+pub struct UpgradePermit(Vec<Kept>);
+
+/// Permits that are given back when the last clone is dropped.
+type Kept = Arc<dyn Any + Send + Sync>;
+
+/// A request that has no permit yet: `None` until its key has been looked up.
+pub struct ConcurrencyWait(Option<Asked>);
+
+struct Asked {
+    claim: Claim,
+    acquired: Acquired,
+    adaptive: Option<Arc<AdaptivePool>>,
+}
+
+impl<R: 'static> ConcurrencyGate<R> {
+    fn keys(&self) -> impl Iterator<Item = &Key<R>> {
+        let per_key =
+            self.readers.per_key.iter().flat_map(|(key, plans)| [Some(key), plans.key()]).flatten();
+        per_key.chain(if let Some(Adaptation::Keyed(key, _)) = &self.adaptation {
+            Some(key)
+        } else {
+            None
+        })
+    }
+
+    #[inline]
+    fn claim(&self, head: &R) -> Result<Claim, Rejection> {
+        let mut claim = Claim { priority: self.common.priority(head), ..Claim::default() };
+        if let Some(weight) = &self.readers.weight {
+            claim.weight = weight(head);
+        }
+        let Some((key, plans)) = &self.readers.per_key else { return Ok(claim) };
+        let keyed = || -> Result<Claim, Miss> {
+            let key_limit = match plans.choose(head)? {
+                Choice::Otherwise => claim.key_limit,
+                Choice::Named(name) => self.limiter.plan(name),
+                Choice::LookedUp(limit) => KeyLimit::LookedUp(limit),
+            };
+            Ok(Claim {
+                key: Some(key.of(head, KeyWriter::for_store(self.is_shared))?),
+                key_limit,
+                ..claim
+            })
+        };
+        keyed().or_else(|miss| {
+            let rejection = miss.rejection(&self.limiter.pool.tags[1]);
+            rejection.filter(|_| !self.limiter.has_shadow_keys()).map_or(Ok(claim), Err)
+        })
+    }
+
+    #[inline]
+    fn ask(&self, head: &R) -> Result<Asked, Rejection> {
+        let (claim, pool) = (self.claim(head)?, &self.limiter.pool);
+        let fixed =
+            || Asked { claim, acquired: pool.acquire(&claim, &pool.bounds), adaptive: None };
+        let Some(adaptation) = &self.adaptation else { return Ok(fixed()) };
+        let (now, overloaded) =
+            (pool.clock.now(), || Rejection::new(&pool.tags[0], Reason::Overloaded, Some(SECOND)));
+        if self.delay.as_ref().is_some_and(|delay| delay.sheds(claim.priority, now)) {
+            return Err(overloaded());
+        }
+        let adaptive = match adaptation {
+            Adaptation::Whole(adaptive) => adaptive.clone(),
+            Adaptation::Keyed(key, pools) => match key.of(head, KeyWriter::new()) {
+                Ok(key) => pools.get(key, pool, now).ok_or_else(overloaded)?,
+                Err(miss) => return miss.rejection(&pool.tags[0]).map_or_else(|| Ok(fixed()), Err),
+            },
+        };
+        Ok(Asked { claim, acquired: adaptive.acquire(&claim, now), adaptive: Some(adaptive) })
+    }
+
+    #[inline]
+    fn decide(&self, head: &mut R) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
+        match self.ask(head) {
+            Ok(Asked { claim, acquired: Acquired::Now(permit), adaptive }) if !self.is_shared => {
+                Entry::Now(self.admit(head, &claim, permit, None, adaptive))
+            }
+            Ok(Asked { acquired: Acquired::Refused(rejection), adaptive, .. }) => {
+                Entry::Refused(self.refusal(head, rejection, adaptive))
+            }
+            Ok(asked) => Entry::Later(ConcurrencyWait(Some(asked))),
+            Err(rejection) => Entry::Refused(rejection.into()),
+        }
+    }
+
+    /// Waits for the permit, and then for the other nodes' consent if the limit is shared.
+    async fn finish(
+        &self,
+        _claim: &Claim,
+        acquired: Acquired,
+    ) -> Result<(Permit, Option<Kept>), Rejection> {
+        #[cfg(feature = "redis")]
+        if let Some(shared) = &self.shared {
+            let arrived = self.limiter.pool.clock.now();
+            let permit = acquired.finish().await?;
+            return match shared.acquire(&self.limiter.pool, _claim, arrived).await {
+                Ok(holdings) => Ok((permit, Some(Arc::new(holdings)))),
+                Err(rejection) => {
+                    permit.discard();
+                    Err(rejection)
+                }
+            };
+        }
+        Ok((acquired.finish().await?, None))
+    }
+
+    #[inline]
+    fn admit(
+        &self,
+        head: &mut R,
+        claim: &Claim,
+        mut permit: Permit,
+        remote: Option<Kept>,
+        adaptive: Option<Arc<AdaptivePool>>,
+    ) -> ConcurrencyTicket {
+        if let Some(rejection) = permit.try_in_shadow(claim) {
+            self.common.refused_in_shadow(rejection, head);
+        }
+        let upgrade = upgrade_permit(head);
+        // An open socket or stream is not work in progress, which is what an adaptive limit counts.
+        if let Some(adaptive) = adaptive {
+            return ConcurrencyTicket(Held::Timed(Box::new((adaptive.admitted(), permit))), true);
+        }
+        if upgrade.is_none() && remote.is_none() {
+            return self.ticket(permit);
+        }
+        // Redis must hear of the release before a local waiter asks it.
+        let kept: Kept = Arc::new((remote, permit));
+        if let Some(UpgradePermit(permits)) = upgrade {
+            permits.push(kept.clone());
+        }
+        ConcurrencyTicket(Held::Shared(kept), self.readers.releases_at_head)
+    }
+
+    #[inline(always)]
+    fn ticket(&self, permit: Permit) -> ConcurrencyTicket {
+        ConcurrencyTicket(Held::Own(permit), self.readers.releases_at_head)
+    }
+
+    fn refusal(
+        &self,
+        head: &R,
+        rejection: Rejection,
+        adaptive: Option<Arc<AdaptivePool>>,
+    ) -> Refusal {
+        self.readers.per_key.iter().for_each(|(key, _)| key.advise(head));
+        if let Some(adaptive) =
+            adaptive.filter(|_| Arc::ptr_eq(&rejection.tag, &self.limiter.pool.tags[0]))
+        {
+            adaptive.refused();
+        }
+        rejection.into()
+    }
+}
+
+/// The request's [`UpgradePermit`], made if need be, if it asks for an upgrade.
+#[inline]
+fn upgrade_permit<R: 'static>(head: &mut R) -> Option<&mut UpgradePermit> {
+    let head = as_http_mut(head).filter(|head| asks_for_upgrade(head))?;
+    Some(head.extensions.get_or_insert_default())
+}
+
+#[inline(always)]
+fn asks_for_upgrade(head: &Parts) -> bool {
+    head.method == Method::CONNECT || head.headers.contains_key(UPGRADE)
+}
+
+impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
+    type Head = R;
+    type Transport = R;
+    type Ticket = ConcurrencyTicket;
+    type Wait = ConcurrencyWait;
+
+    #[inline(always)]
+    fn common(&self) -> &Common<R> {
+        &self.0.common
+    }
+
+    #[inline(always)]
+    fn wave_through(&self, head: &R) -> Result<ConcurrencyTicket, Option<Glance>> {
+        if !self.0.is_blind || as_http(head).is_some_and(asks_for_upgrade) {
+            return Err(None);
+        }
+        self.try_reserve().ok_or(None)
+    }
+
+    #[inline]
+    fn enter(&self, head: &mut R, _: Option<Glance>) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
+        if self.0.common.is_exempt(head) {
+            // The handler asks for it whether or not the request counts.
+            upgrade_permit(head);
+            Entry::Now(ConcurrencyTicket(Held::Exempt, true))
+        } else if self.0.keys().any(|key| !key.lookups.is_empty()) {
+            Entry::Later(ConcurrencyWait(None))
+        } else {
+            self.0.decide(head)
+        }
+    }
+
+    async fn wait(
+        &self,
+        wait: ConcurrencyWait,
+        head: &mut R,
+    ) -> Result<ConcurrencyTicket, Refusal> {
+        let gate = &*self.0;
+        let Asked { claim, acquired, adaptive } = match wait.0 {
+            Some(asked) => asked,
+            None => {
+                let keys: Vec<_> = gate.keys().collect();
+                for key in keys {
+                    key.look_up(head).await;
+                }
+                gate.ask(head)?
+            }
+        };
+        match gate.finish(&claim, acquired).await {
+            Ok((permit, remote)) => Ok(gate.admit(head, &claim, permit, remote, adaptive)),
+            Err(rejection) => Err(gate.refusal(head, rejection, adaptive)),
+        }
+    }
+}
+
+impl<R: Send + 'static> Reserve for ConcurrencyLimitLayer<R> {
+    #[inline(always)]
+    fn try_reserve(&self) -> Option<ConcurrencyTicket> {
+        Some(self.0.ticket(self.0.limiter.pool.try_take_one()?))
+    }
+
+    async fn reserve(self) -> ConcurrencyTicket {
+        let pool = &self.0.limiter.pool;
+        loop {
+            if let Ok(permit) =
+                pool.acquire(&Claim::default(), &QueueBounds::BLOCKING).finish().await
+            {
+                return self.0.ticket(permit);
+            }
+            // The limit is zero, and may yet be raised.
+            pool.clock.sleep_until(pool.clock.now() + SECOND / 10).await;
+        }
+    }
+}
+
+/// An admitted request's permit, and whether to release it at the response's head.
+#[derive(Debug)]
+pub struct ConcurrencyTicket(Held, bool);
+
+#[derive(Debug)]
+enum Held {
+    Exempt,
+    Own(Permit),
+    Shared(Kept),
+    /// In this order, so that the controller has its say before the permit goes to a waiter.
+    Timed(Box<(Stopwatch, Permit)>),
+}
+
+impl Ticket for ConcurrencyTicket {
+    #[inline]
+    fn finish(self, outcome: Outcome) {
+        match self.0 {
+            Held::Own(permit) if outcome.is_refused() => permit.discard(),
+            Held::Timed(mut timed) => timed.0.stop(Some(outcome)),
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    fn hold(self, reply: &Reply<'_>) -> Hold {
+        if let Some(refused) = reply.refusal() {
+            self.finish(refused);
+            return Hold::default();
+        }
+        match self {
+            Self(Held::Own(permit), false) => Hold::permit(permit, reply),
+            Self(Held::Shared(permit), false) => Hold::until_end(reply, |_| drop(permit)),
+            Self(Held::Timed(timed), _) => timed.0.hold(reply),
+            _ => Hold::default(),
+        }
+    }
+}
+
+opaque_debug!(ConcurrencyWait);

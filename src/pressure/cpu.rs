@@ -1,0 +1,149 @@
+//! Sheds while the CPU is busy and latency has risen with it.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use super::cpu_use::CpuAccount;
+use crate::adaptive::Signal;
+use crate::clock::SECOND;
+use crate::decision::Priority;
+use crate::observe::{Judge, Lap, Listener};
+
+/// The share of the CPU in use, from 0 to 1.
+pub(crate) type CpuSource = Arc<dyn Fn() -> Option<f64> + Send + Sync>;
+
+const WINDOW: u64 = SECOND / 4;
+const MIN_SAMPLES: u64 = 8;
+/// Latency is unhealthy at this many times what it is while the CPU has room.
+const UNHEALTHY: f64 = 2.0;
+/// A level is thousandths of a priority: at 1,500 all low and half of the normal are shed.
+const LEVEL: u64 = 1_000;
+/// Critical requests are never shed for CPU.
+const MAX_LEVEL: u64 = 3 * LEVEL;
+
+pub(crate) struct CpuPressure {
+    judge: Judge,
+    max_use: f64,
+    source: Option<CpuSource>,
+    level: AtomicU64,
+    next_look_at: AtomicU64,
+    /// Since the last look: served requests and their summed latency, and arrivals by priority.
+    served: [AtomicU64; 2],
+    arrivals: [AtomicU64; Priority::LEVELS],
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    account: Option<CpuAccount>,
+    /// The CPU seconds used, and when.
+    last_reading: Option<(f64, u64)>,
+    baseline: Option<f64>,
+    last_latency: f64,
+    has_warned: bool,
+}
+
+impl State {
+    fn read(&mut self, now: u64) -> Option<f64> {
+        let cpus = || std::thread::available_parallelism().map_or(1.0, |cpus| cpus.get() as f64);
+        let account = self.account.get_or_insert_with(|| CpuAccount::find(Path::new("/"), cpus()));
+        let used = account.seconds_used()?;
+        let before = self.last_reading.replace((used, now));
+        Some(before.map_or(0.0, |(before, then)| {
+            (used - before) / account.cpus / (now.saturating_sub(then).max(1) as f64 / 1e9)
+        }))
+    }
+}
+
+impl CpuPressure {
+    pub(crate) fn new(judge: Judge, max_use: f64, source: Option<CpuSource>) -> Arc<Self> {
+        let (level, next_look_at, served, arrivals, state) = Default::default();
+        Arc::new(Self { judge, max_use, source, level, next_look_at, served, arrivals, state })
+    }
+
+    pub(crate) fn sheds(&self, priority: Priority, now: u64) -> bool {
+        self.arrivals[priority as usize].fetch_add(1, Relaxed);
+        let due = self.next_look_at.load(Relaxed);
+        if now >= due
+            && self.next_look_at.compare_exchange(due, now + WINDOW, Relaxed, Relaxed).is_ok()
+        {
+            self.look(now, now > due + 4 * WINDOW);
+        }
+        let above = self.level.load(Relaxed).saturating_sub(priority as u64 * LEVEL);
+        above > 0 && fastrand::u64(..LEVEL) < above
+    }
+
+    #[cold]
+    fn look(&self, now: u64, was_idle: bool) {
+        let Ok(mut state) = self.state.lock() else { return };
+        let Some(cpu_use) = self.source.as_ref().map_or_else(|| state.read(now), |source| source())
+        else {
+            if !std::mem::replace(&mut state.has_warned, true) {
+                tracing::warn!(
+                    "CPU use cannot be read here, so nothing is shed for it; give a cpu_source"
+                );
+            }
+            return self.level.store(0, Relaxed);
+        };
+        let (is_busy, mut is_slow, mut is_falling) = (cpu_use >= self.max_use, false, false);
+        if self.served[0].load(Relaxed) >= MIN_SAMPLES {
+            let [count, sum] = self.served.each_ref().map(|sum| sum.swap(0, Relaxed) as f64);
+            let (latency, baseline) = (sum / count, state.baseline.get_or_insert(sum / count));
+            if !is_busy || latency < *baseline {
+                *baseline += (latency - *baseline) / 8.0;
+            }
+            is_slow = latency > UNHEALTHY * *baseline;
+            is_falling = latency < 0.9 * std::mem::replace(&mut state.last_latency, latency);
+        }
+        let arrivals = self.arrivals.each_ref().map(|count| count.swap(0, Relaxed) as f64);
+        let before = self.level.load(Relaxed);
+        let level = match (is_busy && is_slow, is_falling) {
+            _ if was_idle => 0,
+            (true, true) => before,
+            (true, false) => level_for(&arrivals, passing(&arrivals, before) * 0.75),
+            (false, _) if before == 0 => 0,
+            (false, _) => level_for(&arrivals, passing(&arrivals, before) * 1.1 + 1.0),
+        };
+        self.level.store(level, Relaxed);
+        match (before, level) {
+            (0, 1..) => {
+                tracing::warn!(cpu_use, "the CPU is busy and latency has risen; shedding load")
+            }
+            (1.., 0) => tracing::info!(cpu_use, "no longer shedding load for the CPU"),
+            _ => {}
+        }
+    }
+}
+
+/// How many of `arrivals` pass at `level`.
+fn passing(arrivals: &[f64], level: u64) -> f64 {
+    let share = |priority: u64| {
+        1.0 - level.saturating_sub(priority * LEVEL).min(LEVEL) as f64 / LEVEL as f64
+    };
+    (0..).zip(arrivals).map(|(priority, count)| count * share(priority)).sum()
+}
+
+/// The lowest level at which no more than `wanted` pass.
+fn level_for(arrivals: &[f64], wanted: f64) -> u64 {
+    (0..MAX_LEVEL)
+        .step_by(10)
+        .find(|level| passing(arrivals, *level) <= wanted)
+        .unwrap_or(MAX_LEVEL)
+}
+
+impl Listener for CpuPressure {
+    fn judge(&self) -> &Judge {
+        &self.judge
+    }
+
+    fn hear(&self, lap: Lap) {
+        let timed_out = lap.outcome.is_none() && lap.signal == Signal::Overload;
+        if lap.signal == Signal::Served || timed_out {
+            self.served[0].fetch_add(1, Relaxed);
+            self.served[1].fetch_add(lap.latency(), Relaxed);
+        }
+    }
+}
+
+opaque_debug!(CpuPressure);

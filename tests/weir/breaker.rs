@@ -1,0 +1,118 @@
+//! The circuit breaker's states, and what opens it.
+
+use std::iter::repeat_with;
+
+use axum::Router;
+use tokio::time::{advance, timeout};
+use tower_weir::*;
+
+use crate::support::*;
+
+async fn answered(app: &Router, name: &str, status: &'static str, count: usize) -> Vec<u16> {
+    statuses(app, repeat_with(|| user(name).with("x-status", status)).take(count)).await
+}
+
+fn state(layer: &CircuitBreakerLayer) -> BreakerState {
+    layer.snapshot().limits[0].breaker.unwrap()
+}
+
+async fn opened() -> (CircuitBreakerLayer, Router) {
+    let layer = CircuitBreakerLayer::new();
+    let app = handlers().layer(layer.clone());
+    answered(&app, "a", "500", 20).await;
+    (layer, app)
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_opens_on_the_rate_over_a_window_with_a_minimum_count() {
+    let (logs, layer) = (Logs::capture(), CircuitBreakerLayer::new());
+    let app = handlers().layer(layer.clone());
+    answered(&app, "a", "500", 19).await;
+    advance(secs(11)).await;
+    answered(&app, "a", "404", 30).await;
+    assert_eq!(
+        (answered(&app, "a", "500", 30).await, state(&layer)),
+        (vec![500; 30], BreakerState::Open)
+    );
+    advance(secs(2)).await;
+    let refused = send(&app, get("/")).await;
+    assert_eq!((refused.status().as_u16(), &*header(&refused, "retry-after")), (503, "3"));
+    assert_eq!(
+        header(&send(&app, get("/").with("content-type", "application/grpc")).await, "grpc-status"),
+        "14"
+    );
+    assert_eq!(logs.count("has opened"), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn probes_are_bounded_and_decide_whether_it_closes() {
+    let (layer, app) = opened().await;
+    advance(secs(5)).await;
+    assert_eq!(answered(&app, "a", "500", 2).await, [500, 503]);
+    advance(secs(5)).await;
+    let answers = timed(&app, repeat_with(|| get("/").with("x-delay", "10")).take(5)).await;
+    assert_eq!(answers, [(200, 10), (200, 10), (200, 10), (503, 0), (503, 0)]);
+    assert_eq!(
+        (answered(&app, "a", "500", 5).await, state(&layer)),
+        (vec![500; 5], BreakerState::Closed)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_probe_frees_its_slot_and_a_hung_one_does_in_time() {
+    let (layer, app) = opened().await;
+    advance(secs(5)).await;
+    let probe = || started(send(&app, get("/").with("x-delay", "65000")));
+    (0..9).for_each(|_| drop(probe()));
+    let _hung = [probe(), probe(), probe()];
+    assert_eq!((status(&app, get("/")).await, state(&layer)), (503, BreakerState::HalfOpen));
+    advance(secs(60)).await;
+    assert_eq!((passing(&app, 9, || get("/")).await, state(&layer)), (9, BreakerState::Closed));
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_calls_and_time_outs_open_it() {
+    let slow = CircuitBreakerLayer::builder()
+        .slow_calls(ms(100), 0.5)
+        .window(secs(10), 4)
+        .build()
+        .unwrap();
+    let delays = ["1", "150", "1", "150", "1"].map(|delay| get("/").with("x-delay", delay));
+    assert_eq!(statuses(&handlers().layer(slow), delays).await, [200, 200, 200, 200, 503]);
+
+    let layer = CircuitBreakerLayer::new();
+    let app = handlers().layer(layer.clone());
+    status(&app, get("/").with("x-delay", "10")).await;
+    for _ in 0..20 {
+        let _ = timeout(ms(200), send(&app, get("/").with("x-delay", "9000"))).await;
+    }
+    assert_eq!(state(&layer), BreakerState::Open);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_key_has_its_own_and_idle_ones_are_forgotten() {
+    let layer = CircuitBreakerLayer::keyed(by_user());
+    let app = handlers().layer(layer.clone());
+    answered(&app, "a", "500", 20).await;
+    assert_eq!(statuses(&app, [user("a"), user("b")]).await, [503, 200]);
+    advance(secs(700)).await;
+    passing(&app, 300, || user("c")).await;
+    assert_eq!(layer.snapshot().limits[0].keys_held, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn sustained_limiting_opens_it_only_if_asked_and_only_for_that_key() {
+    let limiting = || CircuitBreakerLayer::builder().open_on_limiting();
+    let keyed = || RateLimitLayer::keyed(by_user(), Quota::per_hour(1));
+    let shared = || RateLimitLayer::new(Quota::per_hour(1));
+    for (breaker, limit, expected) in [
+        (CircuitBreakerLayer::builder(), shared(), [429, 429]),
+        (limiting(), shared(), [503, 503]),
+        (limiting(), keyed(), [429, 200]),
+        (limiting().by(by_user()), keyed(), [503, 200]),
+    ] {
+        let app = app(&limit).layer(breaker.build().unwrap());
+        answered(&app, "a", "200", 30).await;
+        assert_eq!(statuses(&app, [user("a"), user("b")]).await, expected);
+    }
+}

@@ -1,0 +1,214 @@
+//! Adaptive limits. `cargo bench --bench scenarios` runs the scenarios in full.
+
+mod scenarios;
+mod simulation;
+
+use std::iter::repeat_with;
+use std::sync::{Arc, Mutex};
+
+use axum::Router;
+use axum::body::Body;
+use futures_util::future::join_all;
+use scenarios::{Scenario, drawn, long_run, lucky_replies, rows, steady};
+use simulation::Shape;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+use tower_weir::adaptive::{Aimd, Controller, Gradient, Sample, Signal};
+use tower_weir::*;
+
+use crate::support::*;
+
+fn assert_mostly_hold(scenarios: &[Scenario]) {
+    for scenario in scenarios {
+        let mut runs = (0..3).map(|seed| scenario.run(seed)).filter(|figures| figures.holds);
+        assert!(
+            runs.nth(1).is_some(),
+            "{}, {}: {:?}",
+            scenario.row,
+            scenario.detail,
+            scenario.run(0)
+        );
+    }
+}
+
+#[test]
+fn every_scenario_holds_at_one_size() {
+    assert_mostly_hold(&rows(&[24], 300_000.0));
+}
+
+#[test]
+fn scenarios_drawn_at_random_hold() {
+    let mut rng = fastrand::Rng::with_seed(11);
+    assert_mostly_hold(&repeat_with(|| drawn(&mut rng, 64)).take(4).collect::<Vec<_>>());
+}
+
+#[test]
+fn the_baseline_does_not_creep_under_any_latency_controller() {
+    let mut scenario = long_run(20, Shape::Even, 6_000.0);
+    assert!(scenario.run(0).holds);
+    scenario.target.p99 = Some(3.0);
+    let figures = scenario.run_with(0, |builder| builder.controller(Gradient::default));
+    assert!(figures.holds, "{figures:?}");
+}
+
+#[test]
+fn gradient_and_aimd_do_their_jobs() {
+    assert!(lucky_replies().run_with(0, |builder| builder.controller(Gradient::default)).holds);
+    let mut scenario = steady(100, Shape::Even, 3.0);
+    scenario.setting.fails_fast = true;
+    let figures = scenario.run_with(0, |builder| builder.controller(Aimd::default));
+    assert!(figures.goodput > 0.9 && figures.failed < 0.15, "{figures:?}");
+}
+
+/// A service of ten workers at 10 ms for each user, with endless streams at `/stream`.
+fn workers() -> Router {
+    let pools = Arc::new([Semaphore::new(10), Semaphore::new(10)]);
+    let work = async move |headers: http::HeaderMap| {
+        let _worker = pools[usize::from(headers.contains_key("x-user"))].acquire().await;
+        sleep(ms(10)).await;
+    };
+    let stream =
+        async || Body::from_stream(futures_util::stream::pending::<Result<String, BoxError>>());
+    Router::new().route("/stream", axum::routing::get(stream)).fallback(work)
+}
+
+/// Sends `requests(millisecond)` for some seconds. Gives the last second's answers and latencies.
+async fn offer(
+    app: &Router,
+    seconds: u64,
+    requests: impl Fn(u64) -> Vec<http::Request<Body>>,
+) -> Vec<(axum::response::Response, u128)> {
+    let mut answers = Vec::new();
+    for tick in 0..seconds * 1_000 {
+        for request in requests(tick) {
+            let (app, sent) = (app.clone(), Instant::now());
+            let answer =
+                tokio::spawn(
+                    async move { (send(&app, request).await, sent.elapsed().as_millis()) },
+                );
+            answers.push((tick, answer));
+        }
+        sleep(ms(1)).await;
+    }
+    let all =
+        join_all(answers.into_iter().map(async |(tick, answer)| (tick, answer.await.unwrap())))
+            .await;
+    all.into_iter()
+        .filter(|(tick, _)| tick / 1_000 == seconds - 1)
+        .map(|(_, answer)| answer)
+        .collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn open_streams_are_not_load() {
+    let layer = ConcurrencyLimitLayer::adaptive();
+    offer(&workers().layer(layer.clone()), 4, |tick| {
+        vec![get(if tick % 2 == 0 { "/" } else { "/stream" })]
+    })
+    .await;
+    assert_eq!((layer.snapshot().refused, layer.snapshot().limits[0].limit), (0, None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_upstream_gets_a_limit_of_its_own() {
+    let layer = ConcurrencyLimitLayer::builder(None).adaptive_by(by_user()).build().unwrap();
+    let requests = |tick| {
+        repeat_with(|| user("busy")).take(3).chain((tick % 2 == 0).then(|| get("/"))).collect()
+    };
+    let answers = offer(&workers().layer(layer.clone()), 4, requests).await;
+    let served: Vec<_> = answers.iter().filter(|(response, _)| response.status() == 200).collect();
+    assert!((1_450..=1_520).contains(&served.len()), "{}", served.len());
+    assert!(served.iter().filter(|(_, latency)| *latency > 20).count() < 15);
+    assert_eq!(layer.snapshot().limits[0].keys_held, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adaptive_rate_finds_the_capacity_and_climbs_back() {
+    let layer = layer_of([Limit::new("rate", Quota::per_second(5_000).burst(100)).adaptive(100)]);
+    let (app, quota) =
+        (workers().layer(layer.clone()), || layer.snapshot().limits[0].limit.unwrap());
+    offer(&app, 2, |tick| (tick % 2 == 0).then(|| get("/")).into_iter().collect()).await;
+    assert_eq!(quota(), 5_000);
+    let answers = offer(&app, 15, |_| repeat_with(|| get("/")).take(2).collect()).await;
+    let served: Vec<_> = answers.iter().filter(|(response, _)| response.status() == 200).collect();
+    assert!(
+        served.len() > 750 && served.iter().all(|(_, latency)| *latency < 150),
+        "{}",
+        served.len()
+    );
+    offer(&app, 30, |tick| (tick % 10 == 0).then(|| get("/")).into_iter().collect()).await;
+    assert_eq!(quota(), 5_000);
+
+    let failing = handlers().layer(layer.clone());
+    offer(&failing, 2, |_| vec![get("/").with("x-status", "503")]).await;
+    assert_eq!(quota(), 100);
+}
+
+#[derive(Clone, Default)]
+struct Recorder(Arc<Mutex<Vec<Option<Signal>>>>);
+
+impl Controller for Recorder {
+    fn limit(&self) -> u32 {
+        9
+    }
+
+    fn on_sample(&mut self, sample: Sample) {
+        self.0.lock().unwrap().push(Some(sample.signal));
+    }
+
+    fn on_late_failure(&mut self) {
+        self.0.lock().unwrap().push(None);
+    }
+}
+
+fn grpc_ending_with(status: &'static str) -> axum::routing::MethodRouter {
+    axum::routing::get(async move || {
+        let trailers =
+            http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), status.parse().unwrap())]);
+        let frames = futures_util::stream::iter([Ok::<_, BoxError>(http_body::Frame::<
+            bytes::Bytes,
+        >::trailers(trailers))]);
+        ([("content-type", "application/grpc")], Body::new(http_body_util::StreamBody::new(frames)))
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_counts_as_overload() {
+    use Signal::*;
+    let recorder = Recorder::default();
+    let (made, closed) =
+        (recorder.clone(), Limit::new("inner", Quota::per_second(0)).by(by_user().or_skip()));
+    let builder = || {
+        ConcurrencyLimitLayer::builder(None).controller({
+            let made = made.clone();
+            move || made.clone()
+        })
+    };
+    let inner = app(&layer_of([closed]))
+        .route("/ok", grpc_ending_with("0"))
+        .route("/broken", grpc_ending_with("14"));
+    let app = inner.clone().layer(builder().build().unwrap());
+    let heard = || std::mem::take(&mut *recorder.0.lock().unwrap());
+
+    statuses(
+        &app,
+        ["200", "503", "429", "404"]
+            .map(|status| get("/").with("x-status", status).with("x-delay", "10")),
+    )
+    .await;
+    status(&app, user("refused further in")).await;
+    assert_eq!(heard(), [Served, Overload, Overload, Ignore, Ignore].map(Some));
+    for patience in [5, 500] {
+        let _ =
+            tokio::time::timeout(ms(patience), send(&app, get("/").with("x-delay", "9000"))).await;
+    }
+    assert_eq!(heard(), [Ignore, Overload].map(Some));
+    for path in ["/ok", "/broken"] {
+        text(send(&app, get(path)).await).await;
+    }
+    assert_eq!(heard(), [Some(Served), Some(Served), None]);
+
+    let strict = builder().classify(|outcome| if outcome.is_failure() { Overload } else { Served });
+    status(&inner.layer(strict.build().unwrap()), get("/").with("x-status", "404")).await;
+    assert_eq!(heard(), [Some(Overload)]);
+}

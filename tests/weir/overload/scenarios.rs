@@ -1,0 +1,223 @@
+//! What an adaptive limit with default settings must do. docs/overload.md has the table.
+
+use std::time::Duration;
+
+use super::simulation::*;
+
+/// The most that a run may fall short of. `None` is not checked.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Target {
+    pub(crate) goodput: Option<f64>,
+    /// As a multiple of the unloaded p99.
+    pub(crate) p99: Option<f64>,
+    pub(crate) refused: Option<f64>,
+    pub(crate) failed: Option<f64>,
+    pub(crate) important_served: Option<f64>,
+    /// Of the limit and of p99, from the first span to the second.
+    pub(crate) drift: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Scenario {
+    pub(crate) row: &'static str,
+    pub(crate) detail: String,
+    pub(crate) setting: Setting,
+    pub(crate) target: Target,
+}
+
+#[derive(Debug)]
+pub(crate) struct Figures {
+    pub(crate) goodput: f64,
+    pub(crate) p99: f64,
+    pub(crate) refused: f64,
+    pub(crate) failed: f64,
+    pub(crate) holds: bool,
+}
+
+const WARM_UP: f64 = 50.0;
+const SETTLING: f64 = 250.0;
+const RECOVERY: f64 = 50.0;
+
+fn overloaded() -> Target {
+    Target { goodput: Some(0.95), p99: Some(1.5), ..Target::default() }
+}
+
+fn unloaded() -> Target {
+    Target { refused: Some(0.001), ..Target::default() }
+}
+
+/// Long enough for 5,000 responses, and for several probes.
+fn span(from: f64, workers: usize) -> (f64, f64) {
+    (from, from + (6_000.0 / workers as f64).max(150.0))
+}
+
+/// Half load, and then `load`.
+pub(crate) fn steady(workers: usize, shape: Shape, load: f64) -> Scenario {
+    let setting = Setting {
+        workers,
+        service_time: Duration::from_millis(if workers % 3 == 1 { 5 } else { 2_000 }),
+        shape,
+        phases: vec![Phase::load(0.0, 0.5), Phase::load(WARM_UP, load)],
+        important: 0.0,
+        fails_fast: false,
+        broken: 0.0,
+        spans: vec![span(WARM_UP + SETTLING, workers)],
+    };
+    Scenario {
+        row: "Steady overload",
+        detail: format!("W={workers} {shape:?} {load:.1}x"),
+        setting,
+        target: overloaded(),
+    }
+}
+
+impl Scenario {
+    fn but(mut self, row: &'static str, change: impl FnOnce(&mut Setting, &mut Target)) -> Self {
+        change(&mut self.setting, &mut self.target);
+        Self { row, ..self }
+    }
+
+    pub(crate) fn run(&self, seed: u64) -> Figures {
+        self.run_with(seed, |builder| builder.adaptive())
+    }
+
+    pub(crate) fn run_with(&self, seed: u64, configure: Configure) -> Figures {
+        let Self { setting, target, .. } = self;
+        let mut tallies = simulate(setting, seed, configure);
+        let mut figures =
+            Figures { goodput: f64::MAX, p99: 0.0, refused: 0.0, failed: 0.0, holds: true };
+        let mut important = 1.0_f64;
+        for (tally, (from, to)) in tallies.iter_mut().zip(&setting.spans) {
+            let phase = setting.phases.iter().rfind(|phase| phase.from <= *from).unwrap();
+            let served = tally.served[0] + tally.served[1];
+            figures.goodput = figures
+                .goodput
+                .min(tally.work / ((to - from) * setting.workers as f64 * phase.workers));
+            figures.p99 = figures.p99.max(tally.p99() / (setting.shape.p99() * phase.slowness));
+            figures.refused =
+                figures.refused.max(tally.refused / (tally.offered[0] + tally.offered[1]));
+            figures.failed = figures.failed.max(tally.failed / (tally.failed + served));
+            important = important.min(tally.served[1] / tally.offered[1]);
+        }
+        let drift = |tallies: &mut [Tally]| {
+            (tallies[1].p99() / tallies[0].p99() - 1.0)
+                .abs()
+                .max((tallies[1].mean_limit() / tallies[0].mean_limit() - 1.0).abs())
+        };
+        figures.holds = target.goodput.is_none_or(|least| figures.goodput >= least)
+            && target.p99.is_none_or(|most| figures.p99 <= most)
+            && target.refused.is_none_or(|most| figures.refused < most)
+            && target.failed.is_none_or(|most| figures.failed < most)
+            && target.important_served.is_none_or(|least| important >= least)
+            && target.drift.is_none_or(|most| drift(&mut tallies) <= most);
+        figures
+    }
+}
+
+pub(crate) fn half_load_with_bursts(workers: usize, shape: Shape) -> Scenario {
+    steady(workers, shape, 0.5).but("Half load from cold, with bursts", |setting, target| {
+        let end = (12_000.0 / workers as f64).max(300.0);
+        let cycle = |n: u32| {
+            [Phase::load(50.0 * f64::from(n), 0.5), Phase::load(50.0 * f64::from(n) + 48.0, 2.0)]
+        };
+        setting.phases = (0..=(end / 50.0) as u32).flat_map(cycle).collect();
+        (setting.spans, *target) = (vec![(0.0, end)], unloaded());
+    })
+}
+
+/// Thirty minutes at 10 ms are 180,000 service times.
+pub(crate) fn long_run(workers: usize, shape: Shape, length: f64) -> Scenario {
+    steady(workers, shape, 3.0).but(
+        "Long run, overloaded from the first request",
+        |setting, target| {
+            setting.service_time = Duration::from_millis(10);
+            setting.phases = vec![Phase::load(0.0, 3.0)];
+            setting.spans = vec![(length / 6.0, length / 3.0), (length * 5.0 / 6.0, length)];
+            target.drift = Some(0.2);
+        },
+    )
+}
+
+pub(crate) fn lucky_replies() -> Scenario {
+    steady(200, Shape::Lucky, 0.1).but("A few lucky replies", |setting, target| {
+        (setting.phases, setting.spans) = (vec![Phase::load(0.0, 0.1)], vec![(50.0, 500.0)]);
+        *target = Target { refused: Some(0.01), ..Target::default() };
+    })
+}
+
+/// Every row, for services of these sizes, and long runs of this many arrivals.
+pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
+    let (mut all, both) = (vec![lucky_replies()], [Shape::Even, Shape::LongTailed]);
+    for (shape, load) in
+        both.into_iter().flat_map(|shape| [1.2, 3.0, 10.0].map(|load| (shape, load)))
+    {
+        all.extend(sizes.iter().map(|workers| steady(*workers, shape, load)));
+        all.push(steady(4, shape, load).but("Four workers", |_, target| {
+            (target.goodput, target.p99) = (Some(0.9), Some(2.0))
+        }));
+    }
+    for &workers in sizes {
+        all.push(
+            half_load_with_bursts(workers, Shape::Mixed).but("Route mix at half load", |_, _| ()),
+        );
+        all.push(steady(workers, Shape::Mixed, 3.0).but("Route mix at 3x", |_, _| ()));
+        for shape in both {
+            let base = || steady(workers, shape, 3.0);
+            let length = span(0.0, workers / 2).1;
+            let (change, back) = (WARM_UP + SETTLING, WARM_UP + SETTLING + RECOVERY + length);
+            all.push(half_load_with_bursts(workers, shape));
+            all.push(long_run(workers, shape, long_arrivals / 3.0 / workers as f64));
+            all.push(base().but("Capacity halves and returns", |setting, _| {
+                setting.phases.extend([
+                    Phase { workers: 0.5, ..Phase::load(change, 3.0) },
+                    Phase::load(back, 3.0),
+                ]);
+                setting.spans = vec![
+                    (change + RECOVERY, back - 3.0 * shape.p99()),
+                    span(back + RECOVERY, workers),
+                ];
+            }));
+            all.push(base().but("Lastingly twice as slow", |setting, _| {
+                // Fifty of the new service times.
+                setting.phases.push(Phase { slowness: 2.0, ..Phase::load(change, 3.0) });
+                setting.spans = vec![(
+                    change + 2.0 * RECOVERY,
+                    change + 2.0 * (RECOVERY + span(0.0, workers).1),
+                )];
+            }));
+            all.extend([3.0, 10.0].map(|load| {
+                steady(workers, shape, load).but(
+                    "High priority at 60% of capacity",
+                    |setting, target| {
+                        setting.important = 0.6;
+                        *target = Target { important_served: Some(0.99), ..Target::default() };
+                    },
+                )
+            }));
+            all.push(base().but("A dependency that fails fast", |setting, target| {
+                setting.fails_fast = true;
+                *target = Target { goodput: Some(0.9), failed: Some(0.05), ..Target::default() };
+            }));
+            all.push(steady(workers, shape, 0.5).but(
+                "Errors that load does not cause",
+                |setting, target| {
+                    (setting.broken, *target) =
+                        (0.2, Target { refused: Some(0.01), ..Target::default() });
+                },
+            ));
+        }
+    }
+    all
+}
+
+/// A scenario that the controller was not tuned to.
+pub(crate) fn drawn(rng: &mut fastrand::Rng, most_workers: usize) -> Scenario {
+    let workers = (16.0 * (most_workers as f64 / 16.0).powf(rng.f64())) as usize;
+    let shape = rng.choice([Shape::Even, Shape::LongTailed, Shape::Lucky]).unwrap();
+    let (load, begins) = (1.2 * 8.0_f64.powf(rng.f64()), rng.choice([1e-9, 20.0, 300.0]).unwrap());
+    steady(workers, shape, load).but("Drawn at random", |setting, _| {
+        setting.service_time = Duration::from_secs_f64(0.005 * 400.0_f64.powf(rng.f64()));
+        setting.phases = vec![Phase::load(0.0, 0.1 + 0.7 * rng.f64()), Phase::load(begins, load)];
+        setting.spans = vec![span(begins + SETTLING, workers)];
+    })
+}
