@@ -98,6 +98,22 @@ impl Clock {
         self.is_manual().then(|| self.now())
     }
 
+    /// `None` if `work` is not done by `deadline`.
+    #[cfg(feature = "client")]
+    pub(crate) async fn timeout_at<T>(
+        &self,
+        deadline: u64,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let (mut work, mut alarm) =
+            (std::pin::pin!(work), std::pin::pin!(self.sleep_until(deadline)));
+        poll_fn(|cx| match work.as_mut().poll(cx) {
+            Poll::Ready(output) => Poll::Ready(Some(output)),
+            Poll::Pending => alarm.as_mut().poll(cx).map(|()| None),
+        })
+        .await
+    }
+
     pub(crate) async fn sleep_until(&self, deadline: u64) {
         loop {
             let (sample, now) = (tokio_time(), self.now());

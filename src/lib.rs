@@ -15,6 +15,8 @@ macro_rules! opaque_debug {
 pub mod adaptive;
 mod algorithm;
 mod breaker;
+#[cfg(feature = "client")]
+pub mod client;
 mod clock;
 mod concurrency;
 mod decision;
@@ -28,6 +30,8 @@ mod protocol;
 mod quota;
 mod rate;
 mod rejection;
+#[cfg(feature = "rules")]
+pub mod rules;
 mod store;
 mod sync;
 

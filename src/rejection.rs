@@ -121,6 +121,13 @@ impl Rejection {
         Self { tag: tag.clone(), reason, retry_after, detail: None, origin: Origin::Caller }
     }
 
+    #[inline]
+    pub(crate) fn add_jitter(&mut self, most: u64) {
+        if let Some(wait) = self.retry_after.as_mut().filter(|_| most > 0) {
+            *wait = wait.saturating_add(fastrand::u64(..=most));
+        }
+    }
+
     /// The name of the limit that refused. Of several, the one with the longest wait.
     pub fn limit(&self) -> &str {
         &self.tag.name

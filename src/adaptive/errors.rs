@@ -1,7 +1,8 @@
 //! Tells errors that load causes from those that it does not.
 //!
-//! When errors rise the limit is cut, and that is a trial. If about as many fail afterwards, they
-//! have another cause, and their share is taken as the usual one.
+//! When errors rise the limit is cut to just under the load at which they began. If that twice does
+//! not stop them, a deep cut is a trial: if about as many still fail, they have another cause, and
+//! their share is taken as the usual one.
 
 use super::round::Round;
 
@@ -15,6 +16,7 @@ pub(super) struct Errors {
     trial: Option<Trial>,
     /// Cuts since the last round without errors.
     cuts: u32,
+    failed_before: f64,
     /// The limit at which errors last stopped, and the rounds since.
     ceiling: Option<(f64, u32)>,
 }
@@ -44,9 +46,9 @@ impl Errors {
             return false;
         };
         let after = trial.failures / trial.replies;
-        let is_useless = after > (0.5 * trial.before).max(0.08);
+        let is_useless = after > 0.4 * trial.before;
         if is_useless {
-            self.usual = after.max(0.8 * trial.before);
+            self.usual = after;
         }
         is_useless
     }
@@ -61,18 +63,19 @@ impl Errors {
         {
             return None;
         }
-        if limit.is_none() {
-            self.trial =
-                Some(Trial { before: (failures / admitted).min(1.0), replies: 0.0, failures: 0.0 });
+        if self.trial.is_some() {
+            return None;
         }
+        let failed = (failures / admitted).min(1.0);
+        self.failed_before =
+            if self.cuts == 0 { failed } else { (self.failed_before + failed) / 2.0 };
         let before = limit.unwrap_or(round.most_in_flight + 1.0);
         let edge = round.load_at_failure.clamp(0.5 * before, before).min(before.floor() - 1.0);
         self.cuts += 1;
         let cut = if self.cuts <= 2 { edge } else { edge.min(0.7 * before) }.max(1.0);
         self.ceiling = Some((cut.max(if self.cuts <= 2 { 0.0 } else { 0.95 * edge }), 0));
-        if self.cuts == 4 && self.trial.is_none() {
-            self.trial =
-                Some(Trial { before: (failures / admitted).min(0.3), replies: 0.0, failures: 0.0 });
+        if self.cuts > 2 {
+            self.trial = Some(Trial { before: self.failed_before, replies: 0.0, failures: 0.0 });
         }
         Some(cut)
     }

@@ -40,10 +40,6 @@ impl Appraiser<Option<Box<Circuit>>> for Breakers {
             expires_at => Worth::Evictable { spent: (!is_closed).into(), expires_at },
         }
     }
-
-    fn is_expired(&self, circuit: &Option<Box<Circuit>>, now: u64) -> bool {
-        self.worth(circuit, now) == Worth::Expired
-    }
 }
 
 impl Breakers {
@@ -70,14 +66,11 @@ impl Breakers {
         now: u64,
         work: impl FnOnce(&mut Circuit, u64) -> T,
     ) -> Option<T> {
-        self.table.tend(now, self);
-        let mut shard = self.table.lock(key);
-        let now = shard.advance(now);
-        let circuit = self.table.entry(&mut shard, key, self)?.get_or_insert_default();
-        let before = circuit.state();
-        circuit.used_at = now;
-        let (result, state) = (work(circuit, now), circuit.state());
-        drop(shard);
+        let (before, result, state) = self.table.edit(key, now, self, |circuit, now| {
+            let circuit = circuit.get_or_insert_default();
+            circuit.used_at = now;
+            (circuit.state(), work(circuit, now), circuit.state())
+        })?;
         // Clients choose the keys, and could otherwise fill the log.
         if state != before
             && (!self.tag.keyed || (self.changes.fetch_add(1, Relaxed) + 1).is_power_of_two())

@@ -111,7 +111,7 @@ impl AdaptivePool {
     }
 
     pub(crate) fn acquire(&self, claim: &Claim, now: u64) -> Acquired {
-        let mut bounds = self.pool.bounds;
+        let mut bounds = None;
         if !self.is_open.load(Relaxed) {
             let (limit, wait) = self
                 .steer(now, |state| (state.controller.limit(), nanos(state.controller.max_wait())));
@@ -120,16 +120,16 @@ impl AdaptivePool {
             } else {
                 1
             });
-            if bounds.length == 0 && wait > 0 {
+            if self.pool.bounds().length == 0 && wait > 0 {
                 // Newest first: they have most of their patience left.
-                bounds = QueueBounds {
+                bounds = Some(QueueBounds {
                     length: limit as usize + 16,
                     max_wait: wait.min(60 * SECOND),
                     backlog: Some((0, wait.min(60 * SECOND))),
-                };
+                });
             }
         }
-        self.pool.acquire(claim, &bounds)
+        self.pool.acquire(claim, bounds)
     }
 
     pub(crate) fn refused(&self) {
@@ -188,10 +188,6 @@ impl Appraiser<Option<Arc<AdaptivePool>>> for AdaptivePools {
             _ => Worth::Expired,
         }
     }
-
-    fn is_expired(&self, pool: &Option<Arc<AdaptivePool>>, now: u64) -> bool {
-        self.worth(pool, now) == Worth::Expired
-    }
 }
 
 impl AdaptivePools {
@@ -205,15 +201,14 @@ impl AdaptivePools {
 
     /// `None` if the table is full of pools in use. They count their refusals under `shared`'s names.
     pub(crate) fn get(&self, key: u64, shared: &Pool, now: u64) -> Option<Arc<AdaptivePool>> {
-        self.table.tend(now, self);
-        let mut shard = self.table.lock(key);
-        shard.advance(now);
-        let entry = self.table.entry(&mut shard, key, self)?;
-        if entry.is_none() {
-            let pool = self.template.clone().build_pool(shared.tags.clone()).ok()?;
-            *entry = Some(AdaptivePool::new(pool, (self.make)(), self.classifier.clone()));
-        }
-        entry.clone()
+        let found = self.table.edit(key, now, self, |entry, _| {
+            if entry.is_none() {
+                let pool = self.template.clone().build_pool(shared.tags.clone()).ok()?;
+                *entry = Some(AdaptivePool::new(pool, (self.make)(), self.classifier.clone()));
+            }
+            entry.clone()
+        });
+        found.flatten()
     }
 
     /// Keys, evictions, and the sums of what is in flight and what waits.

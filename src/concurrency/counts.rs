@@ -59,10 +59,6 @@ impl Appraiser<u32> for InFlight {
     fn worth(&self, _: &u32, _: u64) -> Worth {
         Worth::Pinned
     }
-
-    fn is_expired(&self, _: &u32, _: u64) -> bool {
-        false
-    }
 }
 
 impl Counts {

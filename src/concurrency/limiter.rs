@@ -103,7 +103,7 @@ impl ConcurrencyLimiterBuilder {
             counts: counts(false)?,
             shadow: shadowed.contains(&true).then(|| counts(true)).transpose()?,
             queue: Mutex::default(),
-            bounds,
+            bounds: Mutex::new(bounds),
             clock,
             tags,
             ceiling: limit.unwrap_or(UNLIMITED).into(),
@@ -160,7 +160,7 @@ impl ConcurrencyLimiter {
     #[inline]
     pub fn try_acquire(&self, key: &(impl KeyValue + ?Sized)) -> Result<Permit, Rejection> {
         let claim = Claim { key: Some(fingerprint(key)), ..Claim::default() };
-        match self.pool.acquire(&claim, &QueueBounds::default()) {
+        match self.pool.acquire(&claim, Some(QueueBounds::default())) {
             Acquired::Now(permit) => Ok(permit),
             Acquired::Refused(rejection) => Err(rejection),
             Acquired::Later(_) => unreachable!("a queue of no length answers at once"),
@@ -180,7 +180,7 @@ impl ConcurrencyLimiter {
         priority: Priority,
     ) -> Result<Permit, Rejection> {
         let claim = Claim { key: Some(fingerprint(key)), weight, priority, ..Claim::default() };
-        self.pool.acquire(&claim, &self.pool.bounds).finish().await
+        self.pool.acquire(&claim, None).finish().await
     }
 
     fn counts(&self, per_key: bool) -> &Counts {
@@ -221,6 +221,19 @@ impl ConcurrencyLimiter {
         slot.ok_or_else(unknown)?.store(limit, Relaxed);
         self.pool.at_desk(|desk| desk.limits_changed(true));
         Ok(())
+    }
+
+    /// `other` must have been built with the same plans and shadows.
+    #[cfg(feature = "rules")]
+    pub(crate) fn take_limits_from(&self, other: &Self) {
+        *self.pool.bounds.lock() = other.pool.bounds();
+        for (limit, wanted) in
+            self.counts(true).key_limits.iter().zip(&other.counts(true).key_limits)
+        {
+            limit.store(wanted.load(Relaxed), Relaxed);
+        }
+        self.set_limit(other.pool.ceiling.load(Relaxed));
+        self.pool.at_desk(|desk| desk.limits_changed(true));
     }
 
     fn plan_index(&self, name: u64) -> Option<u32> {

@@ -29,7 +29,7 @@ fn model(limit: u32, key_limit: Option<u32>, scenario: fn(&ConcurrencyLimiter)) 
 }
 
 fn join(limiter: &ConcurrencyLimiter, key: u64) -> Acquired {
-    limiter.pool.acquire(&Claim { key: Some(key), ..Claim::default() }, &QueueBounds::BLOCKING)
+    limiter.pool.acquire(&Claim { key: Some(key), ..Claim::default() }, Some(QueueBounds::BLOCKING))
 }
 
 /// A waiter that is stranded shows as a deadlock.

@@ -28,7 +28,7 @@ pub(crate) struct Pool {
     /// The limits in shadow mode, which count only what they would have admitted.
     pub(super) shadow: Option<Counts>,
     pub(super) queue: Mutex<Queue>,
-    pub(crate) bounds: QueueBounds,
+    pub(super) bounds: Mutex<QueueBounds>,
     pub(crate) clock: Clock,
     /// Of the total limit and of the limit for each key.
     pub(crate) tags: [Arc<Tag>; 2],
@@ -71,11 +71,22 @@ impl Pool {
         self.counts.take(&claim, false).ok().map(|serial| self.permit(&claim, serial))
     }
 
+    pub(super) fn bounds(&self) -> QueueBounds {
+        *self.bounds.lock()
+    }
+
+    /// It may wait within `bounds`, or else within the pool's own.
     #[inline]
-    pub(crate) fn acquire(self: &Arc<Self>, claim: &Claim, bounds: &QueueBounds) -> Acquired {
+    pub(crate) fn acquire(
+        self: &Arc<Self>,
+        claim: &Claim,
+        bounds: Option<QueueBounds>,
+    ) -> Acquired {
         match self.counts.take(claim, false) {
             Ok(serial) => Acquired::Now(self.permit(claim, serial)),
-            Err(blocked) => self.acquire_blocked(*claim, blocked, *bounds),
+            Err(blocked) => {
+                self.acquire_blocked(*claim, blocked, bounds.unwrap_or_else(|| self.bounds()))
+            }
         }
     }
 

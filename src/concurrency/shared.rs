@@ -55,9 +55,9 @@ impl SharedPool {
                 Ok(holdings) => return Ok(holdings),
                 Err(blocked) => blocked,
             };
-            let (now, deadline) = (pool.clock.now(), arrived + pool.bounds.max_wait);
+            let (now, deadline) = (pool.clock.now(), arrived + pool.bounds().max_wait);
             if now >= deadline {
-                let reason = if pool.bounds.length == 0 {
+                let reason = if pool.bounds().length == 0 {
                     Reason::TooManyInFlight
                 } else {
                     Reason::TimedOut

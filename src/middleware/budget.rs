@@ -115,8 +115,13 @@ impl<R: 'static> Buildable for Budget<R> {
         site: Site,
         settings: RateSettings<R>,
     ) -> Result<Self, ConfigError> {
-        let policy =
-            RatePolicy::new(settings.limits, site, common.options.classifier.clone(), true)?;
+        let policy = RatePolicy::new(
+            settings.limits,
+            settings.lineage,
+            site,
+            common.options.classifier.clone(),
+            true,
+        )?;
         let stack = policy.stack.clone();
         common.describe_with(move |snapshot| stack.describe(snapshot));
         crate::error::require(

@@ -58,6 +58,11 @@ impl<L: Buildable> Builder<L> {
         }
     }
 
+    #[cfg(feature = "rules")]
+    pub(crate) fn site(self, site: Site) -> Self {
+        Self { site, ..self }
+    }
+
     pub(super) fn checked(mut self, check: Result<(), ConfigError>) -> Self {
         self.error = self.error.or(check.err());
         self

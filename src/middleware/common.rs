@@ -112,9 +112,7 @@ impl<R: 'static> Common<R> {
     pub(crate) fn refused(&self, rejection: &mut Rejection, origin: Origin, head: &R) {
         let Options { jitter, observer, tracked_key, .. } = &self.options;
         rejection.origin = origin;
-        if let Some(wait) = rejection.retry_after.as_mut().filter(|_| *jitter > 0) {
-            *wait = wait.saturating_add(fastrand::u64(..=*jitter));
-        }
+        rejection.add_jitter(*jitter);
         rejection.tag.count(rejection.reason(), origin == Origin::Shadow);
         if origin != Origin::Shadow {
             self.monitor.count(if rejection.reason() == Reason::Shed {
@@ -136,7 +134,7 @@ impl<R: 'static> Common<R> {
     }
 }
 
-pub(super) fn mark_degraded<R: 'static>(head: &mut R, rejection: Rejection) {
+pub(crate) fn mark_degraded<R: 'static>(head: &mut R, rejection: Rejection) {
     if let Some(head) = as_http_mut(head) {
         head.extensions.insert(Degraded(rejection));
     }

@@ -3,12 +3,13 @@
 //! These names are `pub` only because public bounds mention them. Users cannot reach them.
 
 use std::future::Future;
+use std::sync::Arc;
 
 use http::HeaderMap;
 
 use super::common::Common;
 use crate::observe::{Outcome, Stopwatch};
-use crate::protocol::{Hold, Reply};
+use crate::protocol::{Answers, Hold, Reply};
 use crate::rejection::Rejection;
 
 pub trait Gate: Clone + Send + Sync + 'static {
@@ -61,11 +62,13 @@ pub struct Refusal {
     pub(crate) rejection: Rejection,
     /// The quota headers.
     pub(crate) headers: HeaderMap,
+    /// In place of the layer's own.
+    pub(crate) answers: Option<Arc<Answers>>,
 }
 
 impl From<Rejection> for Refusal {
     fn from(rejection: Rejection) -> Self {
-        Self { rejection, headers: HeaderMap::new() }
+        Self { rejection, headers: HeaderMap::new(), answers: None }
     }
 }
 

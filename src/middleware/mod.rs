@@ -44,7 +44,7 @@ macro_rules! gate_layer {
 mod blocking;
 mod breaker;
 mod budget;
-mod builder;
+pub(crate) mod builder;
 mod cloneable;
 pub(crate) mod common;
 mod concurrency;
@@ -55,7 +55,7 @@ mod outbound;
 mod pressure;
 mod rate;
 mod service;
-mod transport;
+pub(crate) mod transport;
 
 pub use blocking::{Blocking, BlockingLayer};
 pub use breaker::CircuitBreakerLayer;
@@ -74,3 +74,5 @@ pub use service::Gated;
 /// The error of a service that is not HTTP, or is outbound. It may hold a
 /// [`Rejection`](crate::Rejection).
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+#[cfg(feature = "rules")]
+pub(crate) use concurrency::upgrade_permit;

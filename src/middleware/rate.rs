@@ -16,7 +16,7 @@ use crate::clock::{FOREVER, SECOND};
 use crate::error::{ConfigError, or_panic, require};
 use crate::key_value::KeyWriter;
 use crate::observe::{Outcome, Stopwatch};
-use crate::policy::{Given, Key, Limit, RatePolicy};
+use crate::policy::{Given, Key, Limit, Lineage, RatePolicy};
 use crate::protocol::{Hold, QuotaHeaders, Reply, as_http, as_http_mut, grpc};
 use crate::quota::Quota;
 use crate::rate::{Charges, LimitHandle, Meter, Step, Waiting};
@@ -56,13 +56,19 @@ struct RateGate<R> {
 /// What a [`Builder`] of rate limits collects.
 pub struct RateSettings<R> {
     pub(super) limits: Vec<Limit<R>>,
+    pub(crate) lineage: Lineage<R>,
     headers: QuotaHeaders,
     exposes_decision: bool,
 }
 
 impl<R> Default for RateSettings<R> {
     fn default() -> Self {
-        Self { limits: Vec::new(), headers: QuotaHeaders::default(), exposes_decision: false }
+        Self {
+            limits: Vec::new(),
+            lineage: Lineage { selector: None, predecessor: None },
+            headers: QuotaHeaders::default(),
+            exposes_decision: false,
+        }
     }
 }
 
@@ -144,8 +150,9 @@ impl<R: 'static> Buildable for RateLimitLayer<R> {
         site: Site,
         settings: RateSettings<R>,
     ) -> Result<Self, ConfigError> {
-        let RateSettings { limits, headers, exposes_decision } = settings;
-        let policy = RatePolicy::new(limits, site, common.options.classifier.clone(), false)?;
+        let RateSettings { limits, lineage, headers, exposes_decision } = settings;
+        let policy =
+            RatePolicy::new(limits, lineage, site, common.options.classifier.clone(), false)?;
         let stack = policy.stack.clone();
         common.describe_with(move |snapshot| stack.describe(snapshot));
         let is_plain =
@@ -165,6 +172,18 @@ fn patience<R: 'static>(head: &R) -> Patience {
 }
 
 impl<R: Send + 'static> RateLimitLayer<R> {
+    #[cfg(feature = "rules")]
+    pub(crate) fn stack(&self) -> Arc<crate::rate::Stack> {
+        self.0.policy.stack.clone()
+    }
+
+    #[cfg(feature = "rules")]
+    pub(crate) fn let_pass(&self, head: &mut R) {
+        if !self.0.is_plain {
+            self.report(head, &mut [], 0, 0);
+        }
+    }
+
     #[inline]
     fn decide(&self, head: &mut R) -> Entry<RateTicket<R>, RateWait> {
         let RateGate { policy, common, .. } = &*self.0;

@@ -89,8 +89,8 @@ impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Pa
         head: &Parts,
         common: &Common<Parts>,
     ) -> Result<Self::Response, Err> {
-        let response =
-            common.options.answers.answer(refusal.rejection, refusal.headers, Some(head));
+        let answers = refusal.answers.as_deref().unwrap_or(&common.options.answers);
+        let response = answers.answer(refusal.rejection, refusal.headers, Some(head));
         Ok(response.map(ResponseBody::refusal))
     }
 

@@ -48,6 +48,10 @@ pub(super) fn publish(layer: &str, snapshot: &Snapshot) {
         }
     }
 
+    if let Some((worked, failed)) = snapshot.reloads {
+        counter!("weir_reloads_total", &of_layer).absolute(worked);
+        counter!("weir_reload_failures_total", &of_layer).absolute(failed);
+    }
     if let Some(store) = &snapshot.store {
         gauge!("weir_store_up", &of_layer).set(u8::from(store.is_up));
         gauge!("weir_store_nodes", &of_layer).set(store.nodes as f64);

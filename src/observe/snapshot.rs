@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub top_refused: Vec<(String, u64)>,
     /// Whether this layer's [`Alert`](crate::Alert) is firing.
     pub is_alerting: bool,
+    /// For rules: how many reloads worked, and how many did not.
+    pub reloads: Option<(u64, u64)>,
 }
 
 /// One limit's part of a [`Snapshot`].

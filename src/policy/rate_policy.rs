@@ -1,9 +1,12 @@
 //! A layer's limits, checked and ready to turn requests into charges.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::limit::Readers;
-use super::{Choice, Chooser, Key, Limit, Miss};
+use super::{Choice, Chooser, Key, Limit, Miss, Reader};
 use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, require};
 use crate::observe::{Classifier, Judge, Outcome, Stopwatch, Tag};
@@ -16,7 +19,16 @@ use crate::store::{Charge, Site};
 /// Each limit that applies holds a lock and a stack frame while a request is decided.
 const MAX_LIMITS: usize = 256;
 
+/// What a rules file adds to a layer.
+pub(crate) struct Lineage<R> {
+    /// Gives the limits that apply to a request, in order, without asking each.
+    pub(crate) selector: Option<Reader<R, SmallVec<[u32; 8]>>>,
+    /// The limits whose state goes on under the same names.
+    pub(crate) predecessor: Option<Arc<Stack>>,
+}
+
 pub(crate) struct RatePolicy<R> {
+    selector: Option<Reader<R, SmallVec<[u32; 8]>>>,
     pub(crate) stack: Arc<Stack>,
     rules: Box<[Rule<R>]>,
     /// Whether any key has async work to do first.
@@ -62,6 +74,7 @@ impl<R: 'static> Rule<R> {
         limit: Limit<R>,
         keys_are_given: bool,
         judge: Judge,
+        old: Option<&Account>,
     ) -> Result<(Self, Arc<Account>), ConfigError> {
         let Limit {
             name,
@@ -121,13 +134,16 @@ impl<R: 'static> Rule<R> {
             priced: readers.cost.is_some(),
             ..Account::new(Tag::new(&name, keyed), home, bounds)?
         };
-        let account = Arc::new(account);
+        let account = Arc::new(match old.filter(|old| old.tag.keyed == keyed) {
+            Some(old) => account.succeeding(old),
+            None => account,
+        });
         let rule = Self {
             adaptive: least.map(|floor| AdaptiveQuota::new(&account, floor, otherwise, judge)),
             readers,
             chooser,
             floors: (!kept.is_empty()).then(|| std::array::from_fn(floor)),
-            label: (!hidden && !shadow).then(|| Label::new(&name, &home)),
+            label: (!hidden && !shadow).then(|| Label::new(&name, account.ledger.home())),
             bad_lookup: Miss::unset(
                 "a quota that was looked up for a request cannot work; check its period, burst \
                  and billing day",
@@ -189,23 +205,34 @@ impl<R: 'static> Rule<R> {
 impl<R: 'static> RatePolicy<R> {
     pub(crate) fn new(
         limits: Vec<Limit<R>>,
+        Lineage { selector, predecessor }: Lineage<R>,
         site: Site,
         classifier: Option<Classifier>,
         keys_are_given: bool,
     ) -> Result<Self, ConfigError> {
         require(
-            (1..=MAX_LIMITS).contains(&limits.len()),
+            (1..=MAX_LIMITS).contains(&limits.len()) || selector.is_some(),
             "there must be from 1 to 256 limits; add one with limit(Limit::new(name, quota))",
         )?;
         let (mut rules, mut accounts) = (Vec::new(), Vec::<Arc<Account>>::new());
+        let old_accounts = predecessor.iter().flat_map(|stack| stack.accounts.iter().enumerate());
+        let old: HashMap<_, _> = old_accounts
+            .map(|(index, account)| (&*account.tag.name, (index, &**account)))
+            .collect();
+        let mut names = HashSet::new();
         for limit in limits {
             let name = limit.name.clone();
             let (rule, account) = require(
-                !accounts.iter().any(|account| account.tag.name.eq_ignore_ascii_case(&name)),
+                names.insert(name.to_ascii_lowercase()),
                 "two limits have this name, letter case aside; rename one",
             )
             .and_then(|()| {
-                Rule::new(limit, keys_are_given, Judge::new(&site.clock, classifier.clone()))
+                Rule::new(
+                    limit,
+                    keys_are_given,
+                    Judge::new(&site.clock, classifier.clone()),
+                    old.get(&*name).map(|old| old.1),
+                )
             })
             .map_err(|error| error.in_limit(&name))?;
             rules.push(rule);
@@ -214,7 +241,13 @@ impl<R: 'static> RatePolicy<R> {
         let remote: Option<Box<dyn Remote>> = match site.store {
             #[cfg(feature = "redis")]
             Some(crate::RedisStore(link)) => {
-                let share = |account| crate::rate::SharedLimit::new(&link, account, &site.clock);
+                let old_remote = predecessor.as_ref().and_then(|stack| stack.remote.as_ref());
+                let share = |account: &Arc<Account>| {
+                    let old = old_remote
+                        .zip(old.get(&*account.tag.name))
+                        .map(|(remote, (index, _))| remote.shared_limit(*index));
+                    crate::rate::SharedLimit::new(&link, account, &site.clock, old)
+                };
                 let limits = accounts.iter().map(share).collect::<Result<_, _>>()?;
                 Some(Box::new(crate::rate::Shared::new(&link, limits, &site.clock)))
             }
@@ -222,6 +255,7 @@ impl<R: 'static> RatePolicy<R> {
         };
         Ok(Self {
             is_lone: remote.is_none()
+                && selector.is_none()
                 && matches!(&*rules, [rule] if rule.needs_only_a_key() && rule.lookups().count() == 0),
             looks_up: rules.iter().any(|rule| rule.lookups().next().is_some()),
             has_shadows: accounts.iter().any(|account| account.shadow),
@@ -230,6 +264,7 @@ impl<R: 'static> RatePolicy<R> {
             counts_outcomes: rules.iter().any(|rule| rule.readers.counts.is_some()),
             stack: Arc::new(Stack { accounts: accounts.into(), clock: site.clock, remote }),
             rules: rules.into(),
+            selector,
         })
     }
 
@@ -259,7 +294,11 @@ impl<R: 'static> RatePolicy<R> {
         given: Given,
         charges: &mut Charges,
     ) -> Result<(), Rejection> {
-        for (limit, (rule, account)) in (0..).zip(self.rules.iter().zip(&self.stack.accounts)) {
+        let selected = self.selector.as_ref().map(|select| select(request));
+        let all = 0..if selected.is_some() { 0 } else { self.rules.len() as u32 };
+        for limit in selected.into_iter().flatten().chain(all) {
+            let (rule, account) =
+                (&self.rules[limit as usize], &self.stack.accounts[limit as usize]);
             if !rule.applies(request) {
                 continue;
             }

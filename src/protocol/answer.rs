@@ -22,6 +22,11 @@ pub(crate) struct Answers {
 }
 
 impl Answers {
+    #[cfg(feature = "rules")]
+    pub(crate) fn is_default(&self) -> bool {
+        self.status.is_none() && self.grpc_code.is_none() && self.hook.is_none()
+    }
+
     /// `headers` holds the quota headers, if any.
     pub(crate) fn answer(
         &self,

@@ -39,6 +39,8 @@ enum Held {
     Nothing,
     Permit(#[expect(dead_code, reason = "kept to be dropped")] Permit),
     Watch(Box<Watch>),
+    #[cfg(feature = "rules")]
+    Both(Box<[Hold; 2]>),
 }
 
 struct Watch {
@@ -83,8 +85,21 @@ impl Hold {
         }
     }
 
+    #[cfg(feature = "rules")]
+    pub(crate) fn and(self, other: Self) -> Self {
+        match (&self.0, &other.0) {
+            (Held::Nothing, _) => other,
+            (_, Held::Nothing) => self,
+            _ => Self(Held::Both([self, other].into())),
+        }
+    }
+
     /// Whether `frame` is the body's last.
     fn observe(&mut self, frame: &Frame<impl Buf>) -> bool {
+        #[cfg(feature = "rules")]
+        if let Held::Both(both) = &mut self.0 {
+            return both[0].observe(frame) | both[1].observe(frame);
+        }
         let Held::Watch(watch) = &mut self.0 else { return frame.is_trailers() };
         if let Some(trailers) = frame.trailers_ref() {
             watch.outcome = watch.outcome.or(grpc::status(trailers).map(Outcome::Grpc));
@@ -95,8 +110,13 @@ impl Hold {
     }
 
     fn end(&mut self) {
-        if let Held::Watch(watch) = mem::take(&mut self.0) {
-            (watch.finish)(watch.outcome.unwrap_or(Outcome::Grpc(grpc::UNKNOWN)));
+        match mem::take(&mut self.0) {
+            Held::Watch(watch) => {
+                (watch.finish)(watch.outcome.unwrap_or(Outcome::Grpc(grpc::UNKNOWN)))
+            }
+            #[cfg(feature = "rules")]
+            Held::Both(mut both) => both.iter_mut().for_each(Self::end),
+            _ => {}
         }
     }
 }

@@ -11,7 +11,7 @@ pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 pub(crate) const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 pub(crate) const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
-const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub(crate) const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 pub(crate) const UNKNOWN: u8 = 2;
 pub(crate) const INVALID_ARGUMENT: u8 = 3;
@@ -78,6 +78,41 @@ pub(crate) fn details(code: u8, message: &str, retry_after: u64) -> Vec<u8> {
     let delay = [number(1, retry_after / SECOND), number(2, retry_after % SECOND)].concat();
     let any = [bytes(1, RETRY_INFO.as_bytes()), bytes(2, &bytes(1, &delay))].concat();
     [number(1, code.into()), bytes(2, message.as_bytes()), bytes(3, &any)].concat()
+}
+
+/// The delay in a `grpc-status-details-bin` value's `RetryInfo`, in nanoseconds.
+#[cfg(feature = "client")]
+pub(crate) fn retry_info(details: &str) -> Option<u64> {
+    fn varint(bytes: &mut &[u8]) -> Option<u64> {
+        let (digits, rest) =
+            bytes.split_at(bytes.iter().take(10).position(|byte| *byte < 0x80)? + 1);
+        *bytes = rest;
+        Some(digits.iter().rev().fold(0, |value, byte| value << 7 | u64::from(byte & 0x7f)))
+    }
+    /// The number and the bytes of each field with this tag.
+    fn fields(mut message: &[u8], wanted: u64) -> impl Iterator<Item = (u64, &[u8])> {
+        let next = move || {
+            let tag = varint(&mut message)?;
+            let number = if matches!(tag & 7, 0 | 2) { varint(&mut message)? } else { 0 };
+            let length = [Some(0), Some(8), number.try_into().ok(), None, None, Some(4)]
+                .get(tag as usize & 7)
+                .copied()??;
+            let bytes;
+            (bytes, message) = message.split_at_checked(length)?;
+            Some((tag >> 3, number, bytes))
+        };
+        std::iter::from_fn(next)
+            .filter_map(move |(field, number, bytes)| (field == wanted).then_some((number, bytes)))
+    }
+    let status = STANDARD_NO_PAD.decode(details.trim_end_matches('=')).ok()?;
+    let (_, any) = fields(&status, 3)
+        .find(|(_, any)| fields(any, 1).any(|(_, url)| url == RETRY_INFO.as_bytes()))?;
+    let (_, delay) = fields(fields(any, 2).next()?.1, 1).next()?;
+    // A negative number has its top bit set.
+    let [seconds, nanos] = [1, 2].map(|field| {
+        i64::try_from(fields(delay, field).next().map_or(0, |(number, _)| number)).ok()
+    });
+    Some((seconds? as u64).saturating_mul(SECOND).saturating_add(nanos? as u64))
 }
 
 /// Writes a Trailers-Only status. `message` must need no percent-encoding.

@@ -5,7 +5,7 @@ mod body;
 mod client_ip;
 mod forwarded;
 pub(crate) mod grpc;
-mod quota_headers;
+pub(crate) mod quota_headers;
 mod reply;
 
 use std::any::Any;
@@ -30,3 +30,5 @@ pub(crate) fn as_http<R: 'static>(head: &R) -> Option<&Parts> {
 pub(crate) fn as_http_mut<R: 'static>(head: &mut R) -> Option<&mut Parts> {
     (head as &mut dyn Any).downcast_mut()
 }
+#[cfg(feature = "rules")]
+pub(crate) use reply::outcome_of_refusal;

@@ -12,8 +12,11 @@ use crate::rejection::{Origin, Rejection};
 /// The outcome of a request that a layer refused, if that is what `rejection` stands for.
 #[inline]
 fn refused(rejection: Option<&Rejection>) -> Option<Outcome> {
-    let rejection = rejection.filter(|rejection| rejection.origin == Origin::Layer)?;
-    Some(Outcome::Refused { by_key: rejection.tag.keyed || !rejection.reason().is_limiting() })
+    rejection.filter(|rejection| rejection.origin == Origin::Layer).map(outcome_of_refusal)
+}
+
+pub(crate) fn outcome_of_refusal(rejection: &Rejection) -> Outcome {
+    Outcome::Refused { by_key: rejection.tag.keyed || !rejection.reason().is_limiting() }
 }
 
 pub(crate) fn outcome_of_error(error: &(dyn Error + 'static)) -> Outcome {
@@ -23,7 +26,7 @@ pub(crate) fn outcome_of_error(error: &(dyn Error + 'static)) -> Outcome {
 /// A response whose head has come. Its outcome is worked out only if asked for.
 #[derive(Debug)]
 pub struct Reply<'a> {
-    status: StatusCode,
+    pub(crate) status: StatusCode,
     pub(crate) headers: &'a HeaderMap,
     extensions: &'a Extensions,
     /// Whether the body has nothing more to give.

@@ -16,7 +16,9 @@ use crate::store::memory::{Bounds, Ledger};
 )]
 pub(crate) struct Account {
     pub(crate) tag: Arc<Tag>,
-    pub(crate) ledger: Ledger,
+    pub(crate) ledger: Arc<Ledger>,
+    #[cfg(feature = "rules")]
+    pub(crate) bounds: Bounds,
     /// The quota of requests that have no named plan.
     pub(crate) quota: Current,
     /// Named plans, sorted by the name's fingerprint.
@@ -36,7 +38,9 @@ impl Account {
     pub(crate) fn new(tag: Arc<Tag>, terms: Terms, bounds: Bounds) -> Result<Self, ConfigError> {
         Ok(Self {
             tag,
-            ledger: Ledger::new(terms, bounds)?,
+            ledger: Ledger::new(terms, bounds)?.into(),
+            #[cfg(feature = "rules")]
+            bounds,
             quota: Current::new(None),
             plans: Box::default(),
             varies: false,
@@ -46,6 +50,13 @@ impl Account {
             settles: false,
             on_failure: StoreFailure::Local,
         })
+    }
+
+    /// Goes on with the keys and counts of `old`, under this account's own quota.
+    pub(crate) fn succeeding(self, old: &Self) -> Self {
+        let terms = *self.ledger.home();
+        let quota = Current::new((terms != *old.ledger.home()).then(|| terms.into()));
+        Self { tag: old.tag.clone(), ledger: old.ledger.clone(), quota, ..self }
     }
 
     /// The quota of requests that have no named plan.

@@ -23,7 +23,7 @@ impl AdaptiveQuota {
         ceiling: Quota,
         judge: Judge,
     ) -> Arc<Self> {
-        let rate = account.ledger.home().rate;
+        let rate = account.terms().rate;
         let control = Mutex::new(QuotaControl::new(floor, rate.count, rate.period));
         Arc::new(Self { account: account.clone(), ceiling, judge, control })
     }

@@ -54,6 +54,9 @@ pub(crate) trait Remote: Debug + Send + Sync {
     fn waiting(&self, limit: usize) -> usize;
 
     fn store(&self) -> StoreSnapshot;
+
+    #[cfg(feature = "redis")]
+    fn shared_limit(&self, limit: usize) -> &super::SharedLimit;
 }
 
 pub(crate) enum Step {
@@ -116,6 +119,29 @@ impl Stack {
     #[inline]
     pub(crate) fn account(&self, charge: &Charge) -> &Arc<Account> {
         &self.accounts[charge.limit as usize]
+    }
+
+    /// Puts the settings of new rules into the ledgers that they share with the old.
+    #[cfg(feature = "rules")]
+    pub(crate) fn take_over(&self, old: &Self) {
+        let old: std::collections::HashMap<_, _> =
+            old.accounts.iter().map(|old| (&old.tag.name, old)).collect();
+        for (account, old) in
+            self.accounts.iter().filter_map(|account| Some((account, old.get(&account.tag.name)?)))
+        {
+            account.ledger.set_bounds(account.bounds);
+            let plans = account
+                .plans
+                .iter()
+                .filter_map(|(name, plan)| Some((old.plan(*name)?.get()?, plan.get()?)));
+            for (was, is) in
+                plans.map(|(was, is)| (*was, *is)).chain([(old.terms(), account.terms())])
+            {
+                if !is.is_zero() && was.rate != is.rate {
+                    account.ledger.change_rate(&was.rate, &is.rate, self.clock.now());
+                }
+            }
+        }
     }
 
     #[inline]

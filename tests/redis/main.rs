@@ -9,6 +9,7 @@ mod exact;
 mod faults;
 mod permits;
 mod proxy;
+mod rules;
 mod servers;
 #[allow(dead_code, reason = "the other test binary uses the rest")]
 #[path = "../weir/support.rs"]

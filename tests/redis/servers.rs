@@ -2,6 +2,7 @@
 
 use std::net::{TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use redis::{FromRedisValue, RedisResult};
@@ -14,8 +15,17 @@ pub(crate) struct Server {
     directory: TempDir,
 }
 
+/// From below the range that the system hands out, and never the same twice, so that nothing takes
+/// it before a server starts or while one restarts.
 pub(crate) fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    static TAKEN: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        (10_000 + (std::process::id().wrapping_mul(500) + TAKEN.fetch_add(1, Relaxed)) % 20_000)
+            as u16
+    };
+    std::iter::repeat_with(next)
+        .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
+        .unwrap()
 }
 
 pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {

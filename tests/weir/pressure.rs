@@ -83,7 +83,7 @@ async fn a_busy_cpu_sheds_only_while_latency_is_unhealthy() {
     };
     assert_eq!(refused(40, "10", 100).await, [0, 0]);
     assert_eq!(refused(100, "12", 200).await, [0, 0]);
-    let [low, high] = refused(100, "50", 14).await;
+    let [low, high] = refused(100, "50", 10).await;
     assert!(low > 0 && high == 0, "{low} {high}");
     refused(60, "10", 400).await;
     assert_eq!(refused(60, "50", 40).await, [0, 0]);

@@ -230,3 +230,20 @@ impl Logs {
         String::from_utf8_lossy(&written).lines().filter(|line| line.contains(text)).count()
     }
 }
+
+/// `text` with a few characters changed, added or cut.
+pub(crate) fn mangle(text: &str, rng: &mut fastrand::Rng) -> String {
+    let mut characters: Vec<char> = text.chars().collect();
+    for _ in 0..rng.usize(..4) {
+        let (index, other) = (
+            rng.usize(..=characters.len()),
+            rng.choice("0199-+.,;=\"/ {}*%eA_[]".chars().collect::<Vec<_>>()).unwrap(),
+        );
+        match rng.u8(..4) {
+            0 => characters.truncate(index),
+            1 => characters.insert(index, other),
+            _ => characters.get_mut(index).into_iter().for_each(|character| *character = other),
+        }
+    }
+    characters.into_iter().collect()
+}

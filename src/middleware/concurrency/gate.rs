@@ -98,8 +98,7 @@ impl<R: 'static> ConcurrencyGate<R> {
     #[inline]
     fn ask(&self, head: &R) -> Result<Asked, Rejection> {
         let (claim, pool) = (self.claim(head)?, &self.limiter.pool);
-        let fixed =
-            || Asked { claim, acquired: pool.acquire(&claim, &pool.bounds), adaptive: None };
+        let fixed = || Asked { claim, acquired: pool.acquire(&claim, None), adaptive: None };
         let Some(adaptation) = &self.adaptation else { return Ok(fixed()) };
         let (now, overloaded) =
             (pool.clock.now(), || Rejection::new(&pool.tags[0], Reason::Overloaded, Some(SECOND)));
@@ -202,7 +201,7 @@ impl<R: 'static> ConcurrencyGate<R> {
 
 /// The request's [`UpgradePermit`], made if need be, if it asks for an upgrade.
 #[inline]
-fn upgrade_permit<R: 'static>(head: &mut R) -> Option<&mut UpgradePermit> {
+pub(crate) fn upgrade_permit<R: 'static>(head: &mut R) -> Option<&mut UpgradePermit> {
     let head = as_http_mut(head).filter(|head| asks_for_upgrade(head))?;
     Some(head.extensions.get_or_insert_default())
 }
@@ -277,7 +276,7 @@ impl<R: Send + 'static> Reserve for ConcurrencyLimitLayer<R> {
         let pool = &self.0.limiter.pool;
         loop {
             if let Ok(permit) =
-                pool.acquire(&Claim::default(), &QueueBounds::BLOCKING).finish().await
+                pool.acquire(&Claim::default(), Some(QueueBounds::BLOCKING)).finish().await
             {
                 return self.0.ticket(permit);
             }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use gate::UpgradePermit;
+#[cfg(feature = "rules")]
+pub(crate) use gate::upgrade_permit;
 use gate::{Adaptation, ConcurrencyGate};
 use http::request::Parts;
 

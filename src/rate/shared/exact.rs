@@ -161,7 +161,7 @@ impl Shared {
             let limit = self.limit(charge);
             let terms = limit.terms(charge);
             let max_wait = if charge.floor > 0 { 0 } else { patience.under(terms) };
-            let ban = limit.account.ledger.bounds().ban;
+            let ban = limit.account.ledger.ban();
             let numbers = [charge.floor, max_wait / 1_000, terms.max_wait / 1_000, micros(ban)];
             limit.ask(charge.key, &terms.rate, charge.cost, numbers, joining == Some(*index))
         };

@@ -42,7 +42,7 @@ impl SharedLimit {
     fn may_lease(&self, charge: &Charge, terms: &Terms) -> bool {
         self.link.settings.tolerance.is_some()
             && !self.account.settles
-            && self.account.ledger.bounds().ban == 0
+            && self.account.ledger.ban() == 0
             && charge.floor == 0
             && terms.max_wait == 0
             && // A hit charged late would keep a log from giving the share of its quota that it promises.

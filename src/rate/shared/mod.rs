@@ -32,7 +32,7 @@ pub(crate) struct SharedLimit {
     space: Arc<Keyspace>,
     notes: Notes,
     turns: Turns,
-    fallback: Fallback,
+    fallback: Arc<Fallback>,
 }
 
 /// The limits of one layer, in their order.
@@ -49,11 +49,16 @@ impl SharedLimit {
         link: &Arc<Link>,
         account: &Arc<Account>,
         clock: &Clock,
+        old: Option<&Self>,
     ) -> Result<Arc<Self>, ConfigError> {
         link.settings.check()?;
-        let space = link.keyspace("rate", &account.tag.name)?;
-        let (notes, fallback) =
-            (Notes::new(account.ledger.bounds().max_keys)?, Fallback::new(account)?);
+        let notes = Notes::new(account.ledger.bounds().max_keys)?;
+        let (space, fallback) = match old.filter(|old| Arc::ptr_eq(&old.link, link)) {
+            Some(old) if Arc::ptr_eq(&old.account.ledger, &account.ledger) => {
+                (old.space.clone(), old.fallback.clone())
+            }
+            _ => (link.keyspace("rate", &account.tag.name)?, Fallback::new(account)?.into()),
+        };
         let limit = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
             link: link.clone(),
@@ -228,6 +233,10 @@ impl Remote for Shared {
 
     fn waiting(&self, limit: usize) -> usize {
         self.limits[limit].turns.waiting()
+    }
+
+    fn shared_limit(&self, limit: usize) -> &SharedLimit {
+        &self.limits[limit]
     }
 
     fn store(&self) -> crate::observe::StoreSnapshot {

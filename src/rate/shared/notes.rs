@@ -71,13 +71,8 @@ impl Appraiser<Note> for Notes {
     fn worth(&self, note: &Note, now: u64) -> Worth {
         match &note.more {
             Some(more) if more.lease.is_some() => Worth::Pinned,
-            _ if now >= note.seen_at + NOTE_LIFE => Worth::Expired,
-            _ => Worth::Evictable { spent: 0, expires_at: note.seen_at },
+            _ => Worth::until(note.seen_at + NOTE_LIFE, now),
         }
-    }
-
-    fn is_expired(&self, note: &Note, now: u64) -> bool {
-        self.worth(note, now) == Worth::Expired
     }
 }
 
@@ -92,13 +87,10 @@ impl Notes {
     }
 
     fn touch<T>(&self, key: u64, now: u64, edit: impl FnOnce(&mut Note) -> T) -> Option<T> {
-        self.table.tend(now, self);
-        let key = local(key);
-        let mut shard = self.table.lock(key);
-        shard.advance(now);
-        let note = self.table.entry(&mut shard, key, self)?;
-        note.seen_at = now;
-        Some(edit(note))
+        self.table.edit(local(key), now, self, |note, now| {
+            note.seen_at = now;
+            edit(note)
+        })
     }
 
     pub(super) fn more<T>(&self, key: u64, edit: impl FnOnce(&mut More) -> T) -> Option<T> {

@@ -4,7 +4,7 @@ mod cell;
 mod line;
 mod usage;
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::task::Waker;
 
 use cell::Cell;
@@ -19,7 +19,7 @@ use crate::clock::SECOND;
 use crate::error::ConfigError;
 use crate::quota::{Rate, Terms};
 use crate::rejection::Reason;
-use crate::sync::Wakeups;
+use crate::sync::{Mutex, Wakeups};
 
 /// The settings of a limit that are not its quota.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,9 @@ pub(crate) struct Ledger {
     table: Table<Cell>,
     /// The quota that the limit was built with.
     home: Terms,
-    bounds: Bounds,
+    /// A reload may change these.
+    bounds: Mutex<Bounds>,
+    ban: AtomicU64,
     waiting: AtomicUsize,
 }
 
@@ -69,7 +71,13 @@ impl Appraiser<Cell> for Ledger {
 
 impl Ledger {
     pub(crate) fn new(home: Terms, bounds: Bounds) -> Result<Self, ConfigError> {
-        Ok(Self { table: Table::new(bounds.max_keys)?, home, bounds, waiting: AtomicUsize::new(0) })
+        Ok(Self {
+            table: Table::new(bounds.max_keys)?,
+            home,
+            ban: bounds.ban.into(),
+            bounds: Mutex::new(bounds),
+            waiting: AtomicUsize::new(0),
+        })
     }
 
     pub(crate) fn home(&self) -> &Terms {
@@ -81,9 +89,19 @@ impl Ledger {
         charge.terms.as_deref().unwrap_or(&self.home)
     }
 
-    #[cfg(feature = "redis")]
     pub(crate) fn bounds(&self) -> Bounds {
-        self.bounds
+        *self.bounds.lock()
+    }
+
+    pub(crate) fn ban(&self) -> u64 {
+        self.ban.load(Relaxed)
+    }
+
+    #[cfg(feature = "rules")]
+    pub(crate) fn set_bounds(&self, bounds: Bounds) {
+        *self.bounds.lock() = bounds;
+        self.ban.store(bounds.ban, Relaxed);
+        self.table.set_max_keys(bounds.max_keys);
     }
 
     pub(crate) fn keys(&self) -> usize {
@@ -136,7 +154,7 @@ impl Ledger {
         };
         let (standing, action, place) = cell.edit(&self.home.rate, now, |usage| {
             usage.adopt(&terms.rate, now);
-            let allowance = Allowance { max_wait: patience.under(terms), ban: self.bounds.ban };
+            let allowance = Allowance { max_wait: patience.under(terms), ban: self.ban() };
             let verdict = self.book_place(usage.judge(charge, terms, allowance, now));
             let (action, mut place) = (choose(verdict), None);
             match (action, verdict) {
@@ -147,7 +165,7 @@ impl Ledger {
                 (Action::Refuse, Verdict::Refuses { reason: Reason::Banned, .. })
                     if usage.banned_until <= now =>
                 {
-                    usage.banned_until = now + self.bounds.ban;
+                    usage.banned_until = now + self.ban();
                 }
                 _ => {}
             }
@@ -164,7 +182,8 @@ impl Ledger {
     #[inline]
     fn book_place(&self, verdict: Verdict) -> Verdict {
         let Verdict::Waits { turn } = verdict else { return verdict };
-        let one_more = |waiting| (waiting < self.bounds.max_waiting).then_some(waiting + 1);
+        let most = self.bounds().max_waiting;
+        let one_more = |waiting| (waiting < most).then_some(waiting + 1);
         match self.waiting.fetch_update(Relaxed, Relaxed, one_more) {
             Ok(_) => verdict,
             Err(_) => Verdict::Refuses { reason: Reason::QueueFull, retry_at: turn },

@@ -112,10 +112,12 @@ impl Link {
         let prefix = format!("weir:1:{}:{kind}:{name}", self.settings.namespace);
         let mut keyspaces = self.keyspaces.lock();
         keyspaces.retain(|space| space.strong_count() > 0);
-        let is_taken =
-            keyspaces.iter().filter_map(Weak::upgrade).any(|space| space.prefix == prefix);
+        let taken = keyspaces.iter().filter_map(Weak::upgrade).find(|space| space.prefix == prefix);
+        if let Some(space) = taken.clone().filter(|_| self.settings.is_for_rules) {
+            return Ok(space);
+        }
         require(
-            !is_taken,
+            taken.is_none(),
             "another layer on this store has a limit of this name, and they would share counters; \
              rename one, or clone the layer to share them",
         )

@@ -45,6 +45,8 @@ pub(crate) struct Settings {
     roots: Option<TlsCertificates>,
     pub(crate) namespace: String,
     timeout: Duration,
+    /// Rules see to it that their names differ, and a reload must find its limits again.
+    pub(crate) is_for_rules: bool,
     /// `None` for exact decisions.
     pub(crate) tolerance: Option<f64>,
 }
@@ -107,12 +109,18 @@ impl RedisStore {
         check_name(namespace)
             .map_err(|error| ConfigError::new(format!("namespace {namespace:?}: {error}")))?;
         let timeout = Duration::from_millis(100);
-        let settings =
-            Settings { target, roots: None, namespace: namespace.into(), timeout, tolerance: None };
+        let settings = Settings {
+            target,
+            roots: None,
+            namespace: namespace.into(),
+            timeout,
+            is_for_rules: false,
+            tolerance: None,
+        };
         Ok(Self(Link::new(settings).into()))
     }
 
-    fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
+    pub(crate) fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = self.0.settings.clone();
         change(&mut settings);
         Self(Link::new(settings).into())

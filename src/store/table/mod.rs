@@ -3,7 +3,7 @@
 mod evicted;
 mod slots;
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use evicted::Evicted;
 pub(crate) use slots::{Slot, Slots};
@@ -37,18 +37,27 @@ pub(crate) enum Worth {
     Pinned,
 }
 
+impl Worth {
+    /// For a value that is only of use until a time.
+    pub(crate) fn until(expires_at: u64, now: u64) -> Self {
+        if now < expires_at { Self::Evictable { spent: 0, expires_at } } else { Self::Expired }
+    }
+}
+
 /// Tells a table about its values.
 pub(crate) trait Appraiser<V> {
     fn worth(&self, value: &V, now: u64) -> Worth;
 
     /// A quicker way to ask whether the worth is [`Worth::Expired`].
-    fn is_expired(&self, value: &V, now: u64) -> bool;
+    fn is_expired(&self, value: &V, now: u64) -> bool {
+        self.worth(value, now) == Worth::Expired
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Table<V> {
     shards: Box<[Padded<V>]>,
-    max_per_shard: usize,
+    max_per_shard: AtomicUsize,
     next_sweep: AtomicU64,
     sweeps: AtomicU64,
     evictions: AtomicU64,
@@ -139,7 +148,7 @@ impl<V: Default> Table<V> {
         let shards = 1 << (max_keys / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS).ilog2();
         Ok(Self {
             shards: (0..shards).map(|_| Padded::default()).collect(),
-            max_per_shard: max_keys / shards,
+            max_per_shard: (max_keys / shards).into(),
             next_sweep: AtomicU64::new(0),
             sweeps: AtomicU64::new(0),
             evictions: AtomicU64::new(0),
@@ -160,13 +169,19 @@ impl<V: Default> Table<V> {
         self.shards().map(|shard| shard.slots.len()).sum()
     }
 
+    /// The shards stay as many as they are, and each holds at least one key.
+    #[cfg(feature = "rules")]
+    pub(crate) fn set_max_keys(&self, max_keys: usize) {
+        self.max_per_shard.store((max_keys / self.shards.len()).max(1), Relaxed);
+    }
+
     pub(crate) fn evictions(&self) -> u64 {
         self.evictions.load(Relaxed)
     }
 
     /// Makes room for one more key. False if every key is pinned.
     pub(crate) fn make_room(&self, shard: &mut Shard<V>, appraiser: &impl Appraiser<V>) -> bool {
-        let max = self.max_per_shard;
+        let max = self.max_per_shard.load(Relaxed);
         let at_cap = shard.slots.len() >= max;
         if at_cap || shard.slots.is_full() {
             shard.sweep(appraiser);
@@ -179,19 +194,26 @@ impl<V: Default> Table<V> {
         shard.slots.len() < max
     }
 
-    /// The key's value, made if need be. `None` if every other key is pinned.
-    pub(crate) fn entry<'a>(
+    /// Edits the key's value, made if need be, at a time that never goes back. `None` if every
+    /// other key is pinned.
+    pub(crate) fn edit<T>(
         &self,
-        shard: &'a mut Shard<V>,
         key: u64,
+        now: u64,
         appraiser: &impl Appraiser<V>,
-    ) -> Option<&'a mut V> {
-        match shard.slots.find(key) {
-            Some(index) => Some(shard.slots.at(index).touch()),
-            None => self
-                .make_room(shard, appraiser)
-                .then(|| &mut shard.slots.insert(key, V::default()).value),
-        }
+        edit: impl FnOnce(&mut V, u64) -> T,
+    ) -> Option<T> {
+        self.tend(now, appraiser);
+        let mut shard = self.lock(key);
+        let now = shard.advance(now);
+        let value = match shard.slots.find(key) {
+            Some(index) => shard.slots.at(index).touch(),
+            None if self.make_room(&mut shard, appraiser) => {
+                &mut shard.slots.insert(key, V::default()).value
+            }
+            None => return None,
+        };
+        Some(edit(value, now))
     }
 
     /// Sweeps the next shard if one is due, so that any traffic at all frees the whole table.

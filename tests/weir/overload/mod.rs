@@ -118,7 +118,7 @@ async fn each_upstream_gets_a_limit_of_its_own() {
     let answers = offer(&workers().layer(layer.clone()), 4, requests).await;
     let served: Vec<_> = answers.iter().filter(|(response, _)| response.status() == 200).collect();
     assert!((1_450..=1_520).contains(&served.len()), "{}", served.len());
-    assert!(served.iter().filter(|(_, latency)| *latency > 20).count() < 15);
+    assert!(served.iter().all(|(_, latency)| *latency < 30));
     assert_eq!(layer.snapshot().limits[0].keys_held, 2);
 }
 

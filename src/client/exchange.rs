@@ -1,0 +1,144 @@
+//! How to send a request again and what its result means, for HTTP and for anything else.
+
+use std::error::Error;
+use std::io;
+
+use http::request::Parts;
+use http::{HeaderValue, Request, Response, StatusCode};
+
+use super::hints::{Hint, hint};
+use super::{Replayable, host_of};
+use crate::adaptive::Signal;
+use crate::clock::MILLISECOND;
+use crate::observe::Outcome;
+use crate::protocol::{as_http, grpc};
+use crate::rejection::{Origin, Rejection};
+
+/// Marks a request as safe to send twice. Insert it into the request's extensions, as for an RPC
+/// that only reads.
+#[derive(Clone, Copy, Debug)]
+pub struct Idempotent;
+
+/// What became of an attempt.
+#[derive(Clone, Copy, Debug)]
+pub struct Ending {
+    pub(super) fate: Fate,
+    pub(super) hint: Option<Hint>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fate {
+    /// Trying again would not change it.
+    Final,
+    /// A limit turned it away before it was served.
+    Refused,
+    NeverSent,
+    /// It may or may not have taken effect.
+    Unknown,
+}
+
+pub trait Exchange<Req, Res>: Sized + Send + 'static {
+    type Original: Send;
+
+    fn keep(request: Req, buffer_limit: usize) -> (Self, Self::Original);
+
+    fn copy(&self, original: &Self::Original) -> Option<Req>;
+
+    /// Tells the server how much of the caller's own deadline is left.
+    fn set_time_left(_request: &mut Req, _left: u64) {}
+
+    fn ending(response: &Res, now: impl FnOnce() -> u64) -> Ending;
+}
+
+impl<B: Replayable, ResBody> Exchange<Request<B>, Response<ResBody>> for Parts {
+    type Original = B::Original;
+
+    fn keep(request: Request<B>, buffer_limit: usize) -> (Self, B::Original) {
+        let (head, body) = request.into_parts();
+        (head, body.record(buffer_limit))
+    }
+
+    fn copy(&self, original: &B::Original) -> Option<Request<B>> {
+        B::replay(original).map(|body| Request::from_parts(self.clone(), body))
+    }
+
+    fn set_time_left(request: &mut Request<B>, left: u64) {
+        // It has room for eight digits. A longer one is as good as unchanged.
+        let millis = Some(left.div_ceil(MILLISECOND)).filter(|millis| *millis < 100_000_000);
+        let value = millis.and_then(|millis| HeaderValue::try_from(format!("{millis}m")).ok());
+        if let Some((timeout, value)) = request.headers_mut().get_mut(grpc::TIMEOUT).zip(value) {
+            *timeout = value;
+        }
+    }
+
+    fn ending(response: &Response<ResBody>, now: impl FnOnce() -> u64) -> Ending {
+        let (status, headers) = (response.status(), response.headers());
+        let code = grpc::status(headers).filter(|_| status == StatusCode::OK);
+        let outcome = code.map_or(Outcome::Http(status), Outcome::Grpc);
+        if outcome.signal() != Signal::Overload || matches!(status.as_u16(), 501 | 505) {
+            return Ending { fate: Fate::Final, hint: None };
+        }
+        // Without a hint, RESOURCE_EXHAUSTED may be a handler's, or a reply that was too large.
+        let hint = hint(headers, now());
+        let is_refused = status == StatusCode::TOO_MANY_REQUESTS
+            || (code == Some(grpc::RESOURCE_EXHAUSTED) && hint.is_some());
+        Ending { fate: if is_refused { Fate::Refused } else { Fate::Unknown }, hint }
+    }
+}
+
+impl<R: Clone + Send + 'static, Res> Exchange<R, Res> for R {
+    type Original = ();
+
+    fn keep(request: R, _: usize) -> (R, ()) {
+        (request, ())
+    }
+
+    fn copy(&self, (): &()) -> Option<R> {
+        Some(self.clone())
+    }
+
+    fn ending(_: &Res, _: impl FnOnce() -> u64) -> Ending {
+        Ending { fate: Fate::Final, hint: None }
+    }
+}
+
+pub(super) fn host<R: 'static>(head: &R) -> u64 {
+    as_http(head).map_or(0, |head| host_of(&head.uri))
+}
+
+pub(super) fn own_deadline<R: 'static>(head: &R) -> Option<u64> {
+    grpc::timeout(&as_http(head)?.headers)
+}
+
+pub(super) fn is_idempotent<R: 'static>(head: &R) -> bool {
+    as_http(head).is_some_and(|head| {
+        head.method.is_idempotent()
+            || head.headers.contains_key("idempotency-key")
+            || head.extensions.get::<Idempotent>().is_some()
+    })
+}
+
+pub(super) fn ending_of_error(error: &(dyn Error + 'static)) -> Ending {
+    // One that a service passes up from inside its own work may come after that work's effects.
+    if let Some(rejection) =
+        error.downcast_ref::<Rejection>().filter(|rejection| rejection.origin == Origin::Layer)
+    {
+        return Ending {
+            fate: Fate::Refused,
+            hint: Some(rejection.retry_after.map_or(Hint::Never, Hint::After)),
+        };
+    }
+    let is_unconnected = |error: &(dyn Error + 'static)| {
+        #[cfg(feature = "tonic")]
+        if error.is::<tonic::ConnectError>() {
+            return true;
+        }
+        error.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect)
+            || error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused)
+    };
+    let never_sent =
+        std::iter::successors(Some(error), |error| (*error).source()).any(is_unconnected);
+    Ending { fate: if never_sent { Fate::NeverSent } else { Fate::Unknown }, hint: None }
+}

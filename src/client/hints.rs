@@ -1,0 +1,134 @@
+//! What a response says about when to come back. Whatever is malformed is ignored.
+
+use std::time::UNIX_EPOCH;
+
+use http::header::{DATE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName};
+use sfv::{List, ListEntry, Parser};
+
+use crate::clock::{FOREVER, MILLISECOND, SECOND, nanos};
+use crate::protocol::grpc;
+use crate::protocol::quota_headers::{LEGACY_REMAINING, LEGACY_RESET, POLICY, RATELIMIT};
+
+/// Longer headers are not read.
+const MAX_BYTES: usize = 4_096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Hint {
+    After(u64),
+    Never,
+}
+
+/// The limit that has least left.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Allowance {
+    pub(super) remaining: u64,
+    pub(super) renews_after: Option<u64>,
+    /// The time between requests at its policy's rate.
+    pub(super) interval: Option<u64>,
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
+    headers.get(name).filter(|value| value.len() <= MAX_BYTES)?.to_str().ok().map(str::trim)
+}
+
+/// Digits only. Too many of them are a very long time, and not a malformed one.
+fn number(text: &str) -> Option<u64> {
+    (!text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()))
+        .then(|| text.parse().unwrap_or(u64::MAX))
+}
+
+fn in_units(count: u64, unit: u64) -> u64 {
+    count.saturating_mul(unit).min(FOREVER)
+}
+
+fn date(text: &str) -> Option<u64> {
+    httpdate::parse_http_date(text).ok()?.duration_since(UNIX_EPOCH).ok().map(nanos)
+}
+
+/// From the server's own clock if it gives that, so that skew cannot make a client early.
+fn until(time: u64, headers: &HeaderMap, now: u64) -> u64 {
+    time.saturating_sub(text(headers, &DATE).and_then(date).unwrap_or(now))
+}
+
+pub(super) fn hint(headers: &HeaderMap, now: u64) -> Option<Hint> {
+    let pushback = text(headers, &grpc::PUSHBACK);
+    if pushback.and_then(|text| text.strip_prefix('-')).and_then(number).is_some() {
+        return Some(Hint::Never);
+    }
+    let pushback = pushback.and_then(number).map(|millis| in_units(millis, MILLISECOND));
+    let retry_after = || {
+        let given = text(headers, &RETRY_AFTER)?;
+        number(given)
+            .map(|seconds| in_units(seconds, SECOND))
+            .or_else(|| Some(until(date(given)?, headers, now)))
+    };
+    let spent =
+        || allowance(headers, now).filter(|allowance| allowance.remaining == 0)?.renews_after;
+    let retry_info = text(headers, &grpc::DETAILS).and_then(grpc::retry_info);
+    pushback.max(retry_info).or_else(retry_after).or_else(spent).map(Hint::After)
+}
+
+/// The names and two parameters of a list's items, each parameter under any of its spellings.
+fn items(
+    headers: &HeaderMap,
+    name: &HeaderName,
+    parameters: [&[&str]; 2],
+) -> Vec<(String, [Option<u64>; 2])> {
+    let lines = headers.get_all(name).into_iter().take(16).filter(|line| line.len() <= MAX_BYTES);
+    let entries =
+        lines.filter_map(|line| Parser::new(line.as_bytes()).parse::<List>().ok()).flatten();
+    let read = |entry| {
+        let ListEntry::Item(item) = entry else { return None };
+        let name = item
+            .bare_item
+            .as_string()
+            .map(|name| name.as_str())
+            .or(item.bare_item.as_token().map(|name| name.as_str()))?;
+        let unit = item.params.get("qu").and_then(|unit| unit.as_string());
+        let value = |spellings: &[&str]| {
+            spellings.iter().find_map(|key| item.params.get(*key)?.as_integer()?.try_into().ok())
+        };
+        unit.is_none_or(|unit| unit.as_str() == "requests")
+            .then(|| (name.to_ascii_lowercase(), parameters.map(value)))
+    };
+    entries.filter_map(read).collect()
+}
+
+pub(super) fn allowance(headers: &HeaderMap, now: u64) -> Option<Allowance> {
+    let states = items(headers, &RATELIMIT, [&["r", "a"], &["t", "w"]]).into_iter();
+    let tightest = states
+        .filter_map(|(name, [remaining, seconds])| {
+            Some((remaining?, std::cmp::Reverse(seconds), name))
+        })
+        .min();
+    let policies = items(headers, &POLICY, [&["q"], &["w"]]);
+    let interval = |name: Option<&String>| {
+        let named = policies.iter().filter(|(given, _)| name.is_none_or(|name| name == given));
+        named
+            .filter_map(|(_, [count, seconds])| {
+                in_units((*seconds)?, SECOND).checked_div((*count)?)
+            })
+            .max()
+    };
+    if let Some((remaining, seconds, name)) = tightest {
+        let renews_after = seconds.0.map(|seconds| in_units(seconds, SECOND));
+        return Some(Allowance { remaining, renews_after, interval: interval(Some(&name)) });
+    }
+    let Some(remaining) = text(headers, &LEGACY_REMAINING).and_then(number) else {
+        return Some(Allowance {
+            remaining: 0,
+            renews_after: None,
+            interval: Some(interval(None)?),
+        });
+    };
+    // Some servers send seconds from now, and others seconds since 1970, with or without a fraction.
+    let reset = text(headers, &LEGACY_RESET)
+        .and_then(|text| text.parse::<f64>().ok())
+        .filter(|seconds| *seconds >= 0.0);
+    let renews_after = reset.map(|seconds| match in_units(seconds.ceil() as u64, SECOND) {
+        time if seconds > 1e9 => until(time, headers, now),
+        span => span,
+    });
+    Some(Allowance { remaining, renews_after, interval: interval(None) })
+}

@@ -1,0 +1,43 @@
+//! The client's half of back pressure: retry, back off, and slow down when told.
+//!
+//! ```
+//! # use tower_weir::client::{RetryLayer, ThrottleLayer};
+//! # use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! # let hyper_client = Client::builder(TokioExecutor::new()).build_http::<String>();
+//! let client = tower::ServiceBuilder::new()
+//!     .layer(RetryLayer::new())
+//!     .layer(ThrottleLayer::new())
+//!     .service(hyper_client);
+//! ```
+
+mod attempts;
+mod backoff;
+mod budget;
+mod exchange;
+mod hints;
+mod host;
+mod replay;
+mod retry;
+mod throttle;
+
+pub use attempts::TimedOut;
+pub use backoff::Backoff;
+pub use exchange::Idempotent;
+pub use replay::{ReplayBody, Replayable};
+pub use retry::{Retry, RetryLayer};
+pub use throttle::ThrottleLayer;
+
+use crate::key_value::fingerprint;
+
+/// Budgets and paces are kept for this many hosts.
+const MAX_HOSTS: usize = 100_000;
+
+/// Requests with no host in their URI, as on a tonic channel, are all for one.
+fn host_of(uri: &http::Uri) -> u64 {
+    let host = uri.host().unwrap_or_default();
+    if host.bytes().any(|byte| byte.is_ascii_uppercase()) {
+        fingerprint(&(host.to_ascii_lowercase(), uri.port_u16()))
+    } else {
+        fingerprint(&(host, uri.port_u16()))
+    }
+}

@@ -1,0 +1,205 @@
+//! The keys of the rules file.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use http::Method;
+use serde::{Deserialize, Serialize};
+
+use super::keys::Source;
+use super::paths::Pattern;
+use super::values::{List, Offset, Percent, Rate, Size, Text, Url, choice};
+
+/// A set of limits as data. It derives serde, so it can sit inside an application's own
+/// configuration. `Display` writes it as TOML, as it was understood and without passwords.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Rules {
+    #[serde(deserialize_with = "choice")]
+    pub(super) headers: Option<Headers>,
+    pub(super) retry_jitter: Option<Text<Duration>>,
+    pub(super) expose_decision: Option<bool>,
+    pub(super) client_ip: Option<ClientIp>,
+    pub(super) redis: Option<Redis>,
+    pub(super) pressure: Option<Pressure>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) exempt: Vec<Exempt>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) priority: Vec<PriorityRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) breaker: Vec<BreakerRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) rate: Vec<RateRule>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) concurrency: Vec<ConcurrencyRule>,
+}
+
+macro_rules! choices {
+    ($($name:ident { $($(#[$attribute:meta])* $variant:ident),+ })+) => {$(
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub(super) enum $name { $($(#[$attribute])* $variant),+ }
+    )+};
+}
+
+choices! {
+    Headers { Ietf, #[serde(rename = "ietf-draft-12")] IetfDraft12, Legacy, None }
+    Mode { Exact, Tiered }
+    OnFailure { Local, Allow, Refuse }
+    Algorithm { TokenBucket, FixedWindow, AnchoredWindow, SlidingLog, SlidingWindow }
+    Count { All, Failures }
+    Level { Low, Normal, High, Critical }
+    Controller { Bbr, Gradient, Aimd }
+}
+
+/// A table in which an unknown key is a mistake.
+macro_rules! table {
+    ($name:ident { $($(#[$attribute:meta])* $key:ident: $type:ty),+ $(,)? }) => {
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub(super) struct $name { $($(#[$attribute])* pub(super) $key: $type),+ }
+    };
+}
+
+/// A table that picks requests. serde's `flatten` would let unknown keys pass.
+macro_rules! picking {
+    ($name:ident { $($(#[$first_attribute:meta])* $first:ident: $first_type:ty),* ; $($keys:tt)* }) => {
+        table!($name {
+            $($(#[$first_attribute])* $first: $first_type,)*
+            #[serde(default, skip_serializing_if = "List::is_empty")]
+            methods: List<Text<Method>>,
+            #[serde(default, skip_serializing_if = "List::is_empty")]
+            paths: List<Text<Pattern>>,
+            $($keys)*
+        });
+    };
+}
+
+/// A table for a limit, which has a name and a key and can refuse.
+macro_rules! limit {
+    ($name:ident { $($keys:tt)* }) => {
+        picking!($name {
+            name: String;
+            #[serde(default, skip_serializing_if = "List::is_empty")]
+            key: List<Text<Source>>,
+            key_absent: Option<Text<Source>>,
+            $($keys)*
+            status: Option<u16>,
+            grpc_code: Option<u8>,
+            degrade: Option<bool>,
+            fallback: Option<Fallback>,
+        });
+
+        impl $name {
+            pub(super) fn head(&self) -> Head<'_> {
+                let Self { name, methods, paths, key, key_absent, status, grpc_code, degrade, fallback, .. } = self;
+                Head { name, methods, paths, key, key_absent, status: *status, grpc_code: *grpc_code, degrade: *degrade, fallback }
+            }
+        }
+    };
+}
+
+/// The keys that every kind of limit has.
+pub(super) struct Head<'a> {
+    pub(super) name: &'a str,
+    pub(super) methods: &'a List<Text<Method>>,
+    pub(super) paths: &'a List<Text<Pattern>>,
+    pub(super) key: &'a List<Text<Source>>,
+    pub(super) key_absent: &'a Option<Text<Source>>,
+    pub(super) status: Option<u16>,
+    pub(super) grpc_code: Option<u8>,
+    pub(super) degrade: Option<bool>,
+    pub(super) fallback: &'a Option<Fallback>,
+}
+
+table!(ClientIp {
+    trusted_proxies: Option<List<String>>,
+    hops: Option<usize>,
+    header: Option<String>,
+    ipv6_prefix: Option<u8>,
+});
+
+table!(Redis {
+    url: Option<Url>,
+    cluster: Option<List<Url>>,
+    sentinels: Option<List<Url>>,
+    namespace: String,
+    #[serde(default, deserialize_with = "choice")]
+    mode: Option<Mode>,
+    tolerance: Option<Text<Percent>>,
+    timeout: Option<Text<Duration>>,
+    #[serde(default, deserialize_with = "choice")]
+    on_failure: Option<OnFailure>,
+});
+
+table!(Pressure { max_delay: Option<Text<Duration>>, max_cpu: Option<Text<Percent>> });
+
+table!(Fallback { text: String, status: Option<u16>, content_type: Option<String> });
+
+table!(Queue {
+    length: usize,
+    max_wait: Text<Duration>,
+    backlog_after: Option<Text<Duration>>,
+    backlog_max_wait: Option<Text<Duration>>,
+});
+
+picking!(Exempt { ; addresses: Option<List<String>> });
+
+picking!(PriorityRule {
+    #[serde(deserialize_with = "choice")]
+    level: Option<Level>;
+});
+
+limit!(RateRule {
+    quota: Text<Rate>,
+    burst: Option<Text<u64>>,
+    #[serde(default, deserialize_with = "choice")]
+    algorithm: Option<Algorithm>,
+    slots: Option<u16>,
+    utc_offset: Option<Text<Offset>>,
+    billing_day: Option<u8>,
+    max_wait: Option<Text<Duration>>,
+    queue: Option<usize>,
+    plan_by: Option<Text<Source>>,
+    plans: Option<BTreeMap<String, Text<Rate>>>,
+    cost: Option<Text<u64>>,
+    cost_from: Option<Text<Source>>,
+    metered: Option<bool>,
+    #[serde(default, deserialize_with = "choice")]
+    count: Option<Count>,
+    ban: Option<Text<Duration>>,
+    keep_for: Option<BTreeMap<Level, Text<Percent>>>,
+    adaptive_floor: Option<Text<u64>>,
+    shadow: Option<bool>,
+    hidden: Option<bool>,
+    max_keys: Option<usize>,
+    max_waiting: Option<usize>,
+    #[serde(default, deserialize_with = "choice")]
+    on_failure: Option<OnFailure>,
+});
+
+limit!(ConcurrencyRule {
+    limit: Text<Size>,
+    total: Option<Text<Size>>,
+    #[serde(default, deserialize_with = "choice")]
+    controller: Option<Controller>,
+    queue: Option<Queue>,
+    plan_by: Option<Text<Source>>,
+    plans: Option<BTreeMap<String, u32>>,
+    weight: Option<u32>,
+    release_at_head: Option<bool>,
+    shadow: Option<bool>,
+    #[serde(default, deserialize_with = "choice")]
+    on_failure: Option<OnFailure>,
+});
+
+limit!(BreakerRule {
+    failure_rate: Option<Text<Percent>>,
+    slow_call: Option<Text<Duration>>,
+    slow_rate: Option<Text<Percent>>,
+    window: Option<Text<Duration>>,
+    min_calls: Option<u32>,
+    open_for: Option<Text<Duration>>,
+    probes: Option<u32>,
+    open_on_limiting: Option<bool>,
+});

@@ -1,0 +1,87 @@
+//! Several gates, one after another, as one.
+
+use std::future::Future;
+use std::pin::Pin;
+
+use http::HeaderMap;
+use http::request::Parts;
+use smallvec::SmallVec;
+
+use crate::middleware::gate::{Entry, Gate, Refusal, Ticket};
+use crate::observe::{Outcome, Snapshot};
+use crate::protocol::{Hold, Reply};
+
+type Turn<'a> = Pin<Box<dyn Future<Output = Result<Box<dyn AnyTicket>, Refusal>> + Send + 'a>>;
+pub(super) type AnyWait = Box<dyn for<'a> FnOnce(&'a mut Parts) -> Turn<'a> + Send>;
+
+/// [`Gate`] without its types.
+pub(super) trait AnyGate: Send + Sync {
+    fn enter(&self, head: &mut Parts) -> Entry<Box<dyn AnyTicket>, AnyWait>;
+
+    fn snapshot(&self) -> Snapshot;
+}
+
+pub(super) trait AnyTicket: Send + Sync {
+    fn annotate(&self, headers: &mut HeaderMap);
+
+    fn finish(self: Box<Self>, outcome: Outcome);
+
+    fn hold(self: Box<Self>, reply: &Reply<'_>) -> Hold;
+}
+
+impl<L: Gate<Head = Parts>> AnyGate for L {
+    fn enter(&self, head: &mut Parts) -> Entry<Box<dyn AnyTicket>, AnyWait> {
+        match Gate::enter(self, head, None) {
+            Entry::Now(ticket) => Entry::Now(Box::new(ticket)),
+            Entry::Refused(refusal) => Entry::Refused(refusal),
+            Entry::Later(wait) => {
+                let gate = self.clone();
+                Entry::Later(Box::new(|head| {
+                    Box::pin(async move { Ok(Box::new(gate.wait(wait, head).await?) as _) })
+                }))
+            }
+        }
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        self.common().monitor.snapshot()
+    }
+}
+
+impl<T: Ticket> AnyTicket for T {
+    fn annotate(&self, headers: &mut HeaderMap) {
+        Ticket::annotate(self, headers);
+    }
+
+    fn finish(self: Box<Self>, outcome: Outcome) {
+        Ticket::finish(*self, outcome);
+    }
+
+    fn hold(self: Box<Self>, reply: &Reply<'_>) -> Hold {
+        Ticket::hold(*self, reply)
+    }
+}
+
+/// The tickets of the gates that a request has passed.
+#[derive(Default)]
+pub struct Tickets(pub(super) SmallVec<[Box<dyn AnyTicket>; 2]>);
+
+impl Ticket for Tickets {
+    fn annotate(&self, headers: &mut HeaderMap) {
+        self.0.iter().for_each(|ticket| AnyTicket::annotate(&**ticket, headers));
+    }
+
+    fn finish(self, outcome: Outcome) {
+        self.0.into_iter().rev().for_each(|ticket| AnyTicket::finish(ticket, outcome));
+    }
+
+    fn hold(self, reply: &Reply<'_>) -> Hold {
+        self.0
+            .into_iter()
+            .rev()
+            .map(|ticket| AnyTicket::hold(ticket, reply))
+            .fold(Hold::default(), Hold::and)
+    }
+}
+
+opaque_debug!(Tickets);

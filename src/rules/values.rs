@@ -1,0 +1,326 @@
+//! Quotas, durations and choices, as people write them.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::de::{Error, IntoDeserializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::quota::Quota;
+
+/// A value that is read from text and written back in one spelling.
+pub(super) trait Spelled: Sized {
+    fn read(text: &str) -> Result<Self, String>;
+
+    fn spell(&self) -> String;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Text<T>(pub(super) T);
+
+impl<T: Spelled> Serialize for Text<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0.spell())
+    }
+}
+
+impl<'de, T: Spelled> Deserialize<'de> for Text<T> {
+    /// Numbers are taken too, so that a missing unit is named as such.
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Scalar;
+
+        impl serde::de::Visitor<'_> for Scalar {
+            type Value = String;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("text in quotes, or a whole number")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<String, E> {
+                Ok(text.into())
+            }
+
+            fn visit_i64<E>(self, number: i64) -> Result<String, E> {
+                Ok(number.to_string())
+            }
+
+            fn visit_u64<E>(self, number: u64) -> Result<String, E> {
+                Ok(number.to_string())
+            }
+        }
+
+        let text = deserializer.deserialize_any(Scalar)?;
+        T::read(text.trim()).map(Self).map_err(D::Error::custom)
+    }
+}
+
+/// One of an enum's kebab-case names, in any letter case and with `_` or a space for `-`.
+pub(super) fn choice<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    let name = Option::<String>::deserialize(deserializer)?;
+    name.map(|name| {
+        T::deserialize(name.trim().to_lowercase().replace(['_', ' '], "-").into_deserializer())
+    })
+    .transpose()
+}
+
+impl Spelled for Duration {
+    fn read(text: &str) -> Result<Self, String> {
+        let lower = text.to_lowercase();
+        // To humantime a bare 0 is a duration, and a comma is nothing.
+        humantime::parse_duration(&lower).ok().filter(|_| !lower.contains(',')).ok_or_else(|| {
+            format!("{text:?} is not a duration; give a number and a unit, like \"500ms\", \"1.5s\", \"15m\" or \"1h 30m\"")
+        })
+    }
+
+    fn spell(&self) -> String {
+        humantime::format_duration(*self).to_string()
+    }
+}
+
+/// A whole number, with thousands grouped by commas, underscores or spaces, or with `k`.
+impl Spelled for u64 {
+    fn read(text: &str) -> Result<Self, String> {
+        let (digits, factor) =
+            text.strip_suffix(['k', 'K']).map_or((text, 1), |digits| (digits, 1_000));
+        let groups: Vec<_> =
+            digits.split(|c: char| c == ',' || c == '_' || c.is_whitespace()).collect();
+        let is_grouped = groups.len() == 1
+            || (groups[1..].iter().all(|group| group.len() == 3)
+                && (1..=3).contains(&groups[0].len())
+                && !digits.starts_with('0'));
+        let is_digits = groups.iter().all(|group| group.bytes().all(|byte| byte.is_ascii_digit()));
+        let number =
+            groups.concat().parse::<u64>().ok().and_then(|number| number.checked_mul(factor));
+        number.filter(|_| is_grouped && is_digits).ok_or_else(|| {
+            if text.contains(['.', ',']) {
+                format!("{text:?} is ambiguous, as it may be a fraction or thousands; write a whole number like 1500, and for a fraction a longer period like \"3/2s\"")
+            } else {
+                format!("{text:?} is not a whole number; write it like 100 or \"1,000\"")
+            }
+        })
+    }
+
+    fn spell(&self) -> String {
+        self.to_string()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Rate {
+    Unlimited,
+    Every(u64, Duration),
+    Daily(u64),
+    Monthly(u64),
+}
+
+impl Rate {
+    pub(super) fn quota(self) -> Quota {
+        match self {
+            Self::Unlimited => Quota::unlimited(),
+            Self::Every(count, period) => Quota::new(count, period),
+            Self::Daily(count) => Quota::per_day(count),
+            Self::Monthly(count) => Quota::per_month(count),
+        }
+    }
+}
+
+impl Spelled for Rate {
+    fn read(text: &str) -> Result<Self, String> {
+        let lower = text.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" ");
+        if lower == "unlimited" {
+            return Ok(Self::Unlimited);
+        }
+        let unreadable = || {
+            format!(
+                "{text:?} is not a quota; write it like \"100/s\", \"1,000 per hour\" or \"5/15m\""
+            )
+        };
+        let (count, period) = ["/", " per ", " every "]
+            .into_iter()
+            .find_map(|word| lower.split_once(word))
+            .ok_or_else(unreadable)?;
+        let count = ["requests", "request", "req", "r"]
+            .into_iter()
+            .find_map(|word| count.trim().strip_suffix(word))
+            .unwrap_or(count);
+        let count = u64::read(count.trim())?;
+        let period = period.trim();
+        let period = if period.starts_with(|c: char| c.is_ascii_digit()) {
+            period.into()
+        } else {
+            format!("1{period}")
+        };
+        match period.replace(' ', "").as_str() {
+            "1d" | "1day" => Ok(Self::Daily(count)),
+            "1mo" | "1month" => Ok(Self::Monthly(count)),
+            months if months.contains("mo") => Err(format!(
+                "{text:?} is ambiguous, as months differ in length; use \"/month\", or days like \"/90d\""
+            )),
+            _ => Ok(Self::Every(count, Duration::read(&period).map_err(|_| unreadable())?)),
+        }
+    }
+
+    fn spell(&self) -> String {
+        match self {
+            Self::Unlimited => "unlimited".into(),
+            // A day spelled as such is a calendar day, and humantime's months would be refused.
+            Self::Every(count, period) if period.as_secs() >= 86_400 => {
+                format!("{count}/{}s", period.as_secs_f64())
+            }
+            Self::Every(count, period) => format!("{count}/{}", period.spell()),
+            Self::Daily(count) => format!("{count}/day"),
+            Self::Monthly(count) => format!("{count}/month"),
+        }
+    }
+}
+
+/// A concurrency limit.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Size {
+    Fixed(u32),
+    Adaptive,
+}
+
+impl Spelled for Size {
+    fn read(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "adaptive" => Ok(Self::Adaptive),
+            "unlimited" => Ok(Self::Fixed(u32::MAX)),
+            _ => u64::read(text).ok().and_then(|limit| limit.try_into().ok()).map(Self::Fixed).ok_or_else(|| {
+                format!("{text:?} is not a limit; write a whole number like 64, \"adaptive\" or \"unlimited\"")
+            }),
+        }
+    }
+
+    fn spell(&self) -> String {
+        match self {
+            Self::Fixed(u32::MAX) => "unlimited".into(),
+            Self::Fixed(limit) => limit.to_string(),
+            Self::Adaptive => "adaptive".into(),
+        }
+    }
+}
+
+/// A share, which must have its per cent sign: a bare 1 could be all or a hundredth.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Percent(f64);
+
+impl Percent {
+    pub(super) fn share(self) -> f64 {
+        self.0 / 100.0
+    }
+}
+
+impl Spelled for Percent {
+    fn read(text: &str) -> Result<Self, String> {
+        let percent = text.strip_suffix('%').and_then(|number| number.trim().parse().ok());
+        let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
+        percent.map(Self).ok_or_else(|| format!("{text:?} is not a share; write it like \"20%\""))
+    }
+
+    fn spell(&self) -> String {
+        format!("{}%", self.0)
+    }
+}
+
+/// Minutes east of UTC.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Offset(pub(super) i32);
+
+impl Spelled for Offset {
+    fn read(text: &str) -> Result<Self, String> {
+        let offset = text.parse::<chrono::FixedOffset>().ok().filter(|_| text.len() <= 6);
+        offset.map(|offset| Self(offset.local_minus_utc() / 60)).ok_or_else(|| {
+            format!("{text:?} is not an offset; write it like \"+05:30\" or \"-08:00\"")
+        })
+    }
+
+    fn spell(&self) -> String {
+        format!(
+            "{}{:02}:{:02}",
+            if self.0 < 0 { '-' } else { '+' },
+            self.0.abs() / 60,
+            self.0.abs() % 60
+        )
+    }
+}
+
+impl Spelled for http::Method {
+    fn read(text: &str) -> Result<Self, String> {
+        text.to_uppercase().parse().map_err(|_| {
+            format!("{text:?} is not a method; write it like \"POST\", one to an entry")
+        })
+    }
+
+    fn spell(&self) -> String {
+        self.to_string()
+    }
+}
+
+/// A list, or its one entry alone.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub(super) struct List<T>(pub(super) Vec<T>);
+
+impl<T> Default for List<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> List<T> {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct OneOrMany<T>(std::marker::PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> serde::de::Visitor<'de> for OneOrMany<T> {
+            type Value = Vec<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a list like [\"a\", \"b\"]")
+            }
+
+            fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
+                Ok(vec![T::deserialize(text.into_deserializer())?])
+            }
+
+            fn visit_seq<A: serde::de::SeqAccess<'de>>(
+                self,
+                entries: A,
+            ) -> Result<Vec<T>, A::Error> {
+                let entries =
+                    Vec::deserialize(serde::de::value::SeqAccessDeserializer::new(entries))?;
+                if entries.is_empty() {
+                    return Err(A::Error::custom(
+                        "an empty list could mean all or none; leave the key out, or give an entry",
+                    ));
+                }
+                Ok(entries)
+            }
+        }
+
+        deserializer.deserialize_any(OneOrMany(std::marker::PhantomData)).map(Self)
+    }
+}
+
+/// A URL that may hold a password, which `Debug` does not show.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Url(pub(super) String);
+
+impl Url {
+    pub(super) fn redact(&mut self) {
+        let (scheme, rest) = self.0.split_once("://").unwrap_or(("", &self.0));
+        let host = rest.rsplit('@').next().unwrap_or(rest);
+        let hidden = if host.len() < rest.len() { "***@" } else { "" };
+        self.0 = format!("{scheme}://{hidden}{}", host.split('?').next().unwrap_or(host));
+    }
+}
+
+opaque_debug!(Url);

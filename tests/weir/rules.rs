@@ -1,0 +1,265 @@
+//! The rules file: what it says, and what is said of its mistakes.
+
+use std::iter::repeat_with;
+
+use axum::Router;
+use axum::body::Body;
+use http::Request;
+use tower_weir::rules::{Rules, RulesLayer};
+use tower_weir::*;
+
+use crate::config::assert_names;
+use crate::support::*;
+
+const SAMPLE: &str = include_str!("../../examples/gateway/rules.toml");
+
+pub(crate) fn rules(text: &str) -> Rules {
+    text.parse().unwrap()
+}
+
+fn behind(text: &str) -> Router {
+    handlers().layer(RulesLayer::new(&rules(text)).unwrap())
+}
+
+fn rate(keys: &str) -> String {
+    format!("[[rate]]\nname = 'api'\n{keys}")
+}
+
+#[test]
+fn quotas_are_read_as_people_write_them() {
+    for (written, understood) in [
+        ("100/s", "100/1s"),
+        ("100 per minute", "100/1m"),
+        ("1,000/Hour", "1000/1h"),
+        ("1 000 requests PER 2 hours", "1000/2h"),
+        ("10k / day", "10000/day"),
+        ("5/15M", "5/15m"),
+        ("17/30s", "17/30s"),
+        ("30r/m", "30/1m"),
+        ("3 every 1.5 sec", "3/1s 500ms"),
+        ("9/24h", "9/86400s"),
+        ("1_000_000/month", "1000000/month"),
+    ] {
+        let shown = rules(&rate(&format!("quota = '{written}'"))).to_string();
+        assert!(shown.contains(&format!("quota = \"{understood}\"")), "{written}: {shown}");
+    }
+    for (written, words) in [
+        ("1.000/h", "ambiguous"),
+        ("1,5/s", "ambiguous"),
+        ("5/2 months", "ambiguous"),
+        ("100", "not a quota"),
+        ("-1/s", "whole number"),
+        ("5/fortnight", "not a quota"),
+    ] {
+        assert_names(rate(&format!("quota = '{written}'")).parse::<Rules>(), words);
+    }
+}
+
+#[test]
+fn a_mistake_names_its_line_its_key_and_the_fix() {
+    for (text, words) in [
+        (
+            rate("quota = '1/s'\nbrust = 5"),
+            "rules:4: `brust`: unknown field `brust`, expected one of",
+        ),
+        (
+            rate("quota = '1/s'\nban = 15"),
+            "rules:4: `ban`: \"15\" is not a duration; give a number and a unit",
+        ),
+        (
+            rate("quota = '1/day'\n\nburst = 5"),
+            "rules:5: `burst`: limit \"api\": burst is for token buckets",
+        ),
+        (
+            rate("quota = '1/s'\npaths = ['/a/*']"),
+            "rules:4: `paths`: \"/a/*\" is not a path pattern",
+        ),
+        (rate("quota = '1/s'\nkey = 'param:id'"), "rules:4: `key`: the key param:id needs {id}"),
+        (
+            rate("quota = '1/s'\nmethods = []"),
+            "rules:4: `methods`: an empty list could mean all or none",
+        ),
+        (rate("quota = '1/s'\nalgorithm = 'leaky'"), "expected one of `token-bucket`"),
+        (rate(""), "rules:1: `[[rate]]`: missing field `quota`"),
+        (
+            rate("quota = '1/s'\n[[concurrency]]\nname = 'API'\nlimit = 1"),
+            "rules:5: `name`: another rule has this name",
+        ),
+        (
+            rate("quota = '1/s'\n[client_ip]\ntrusted_proxies = ['lan']"),
+            "rules:5: `trusted_proxies`:",
+        ),
+        (rate("quota = '1/s'\n[[exempt]]"), "it would exempt everything"),
+        ("# nothing\n".into(), "there are no rules"),
+        ("#".repeat(2 << 20), "over 1 MiB"),
+        (
+            (0..65).map(|n| format!("[[rate]]\nname='{n}'\nquota='1/s'\n")).collect(),
+            "over 64 rate rules",
+        ),
+    ] {
+        assert_names(text.parse::<Rules>(), words);
+    }
+}
+
+#[test]
+fn passwords_are_never_shown() {
+    let with = |url: &str| {
+        rate(&format!("quota = '1/s'\n[redis]\nnamespace = 'a'\nurl = {url}")).parse::<Rules>()
+    };
+    let good = with("'redis://weir:hunter2@127.0.0.1'").unwrap();
+    let shown = [
+        format!("{good} {good:?}"),
+        with("'redis://:hunter2@a:b'").unwrap_err().to_string(),
+        with("redis://:hunter2@a").unwrap_err().to_string(),
+    ];
+    assert!(shown.iter().all(|text| !text.contains("hunter2")), "{shown:?}");
+}
+
+#[test]
+fn the_sample_reads_the_same_from_windows_from_its_own_output_and_inside_json() {
+    let sample = rules(SAMPLE);
+    assert_eq!(rules(&format!("\u{feff}{}", SAMPLE.replace('\n', "\r\n"))), sample);
+    assert_eq!(rules(&sample.to_string()), sample);
+
+    #[derive(serde::Deserialize)]
+    struct Config {
+        limits: Rules,
+    }
+    let json = r#"{"limits": {"rate": [{"name": "api", "quota": "5/min", "burst": 2}]}}"#;
+    assert_eq!(
+        serde_json::from_str::<Config>(json).unwrap().limits,
+        rules(&rate("quota = '5/min'\nburst = 2"))
+    );
+    assert_eq!(
+        serde_json::from_str::<Rules>(&serde_json::to_string(&sample).unwrap()).unwrap(),
+        sample
+    );
+}
+
+#[test]
+fn no_mangled_file_panics() {
+    let (mut rng, lines) = (fastrand::Rng::with_seed(10), rules(SAMPLE).to_string());
+    let lines: Vec<_> = lines.lines().collect();
+    let parse = |_| {
+        let chosen = rng.usize(..lines.len());
+        let text: Vec<_> = lines
+            .iter()
+            .enumerate()
+            .map(|(n, line)| if n == chosen { mangle(line, &mut rng) } else { (*line).into() })
+            .collect();
+        text.join("\n")
+            .parse::<Rules>()
+            .inspect(|parsed| assert_eq!(rules(&parsed.to_string()), *parsed))
+    };
+    assert!((300..2_700).contains(&(0..3_000).map(parse).filter(Result::is_ok).count()));
+}
+
+#[tokio::test]
+async fn no_spelling_of_a_path_dodges_a_rule_or_earns_an_exemption() {
+    let app = behind(&rate(
+        "quota = '0/s'\nmethods = ['get']\npaths = ['/login', '/admin/{*rest}', '/users/{id}/keys']\n[[exempt]]\npaths = ['/admin/health/{*rest}']",
+    ));
+    let limited = [
+        "/login",
+        "/login/",
+        "//login",
+        "/%6Cogin",
+        "/LOGIN",
+        "/a/../login",
+        "/./login;v=1",
+        "/a/%2e%2e/login",
+        "/login?x",
+        "/admin/a/b",
+        "/admin%2fa",
+        "/users/a%2Fb/keys",
+        "/x/../users/a%2Fb/keys",
+        "/users/../keys",
+        "/admin/health/../secrets",
+        "/admin/HEALTH/a",
+    ];
+    assert_eq!(statuses(&app, limited.map(get)).await, [429; 16]);
+    assert_eq!(
+        statuses(
+            &app,
+            ["/", "/logins", "/admin", "/admin/", "/users/keys", "/admin/health/live"].map(get)
+        )
+        .await,
+        [200; 6]
+    );
+    let with =
+        |method| Request::builder().method(method).uri("/login").body(Body::empty()).unwrap();
+    assert_eq!(statuses(&app, ["HEAD", "POST"].map(with)).await, [429, 200]);
+}
+
+#[tokio::test]
+async fn rules_that_overlap_are_all_charged_or_none() {
+    let app = behind(
+        "[[rate]]\nname = 'each'\npaths = ['/users/{id}']\nkey = ['route', 'param:id']\nquota = '1/h'\n\
+         [[rate]]\nname = 'all'\npaths = ['/{*rest}', '/users/7']\nquota = '3/h'",
+    );
+    assert_eq!(
+        statuses(&app, ["/users/7", "/users/%37/", "/users/7", "/users/8", "/a", "/b"].map(get))
+            .await,
+        [200, 429, 429, 200, 200, 429]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn plans_costs_priorities_bans_and_pacing() {
+    let plans = behind(&rate(
+        "quota = '2/h'\nkey = 'header:x-user'\nkey_absent = 'refuse'\nplan_by = 'header:x-plan'\nplans = { pro = '9/h' }\ncost_from = 'query:n'",
+    ));
+    assert_eq!(
+        [
+            passing(&plans, 9, || user("a")).await,
+            passing(&plans, 9, || get("/?n=4").with("x-user", "b").with("x-plan", "pro")).await
+        ],
+        [2, 2]
+    );
+    assert_eq!(passing(&plans, 9, || get("/?n=0").with("x-user", "c")).await, 2);
+    assert_eq!(status(&plans, get("/")).await, 400);
+
+    let kept = behind(&rate(
+        "quota = '10/h'\nkeep_for = { high = '30%' }\n[[priority]]\nlevel = 'High'\npaths = '/pay'",
+    ));
+    assert_eq!(
+        [passing(&kept, 20, || get("/")).await, passing(&kept, 20, || get("/pay")).await],
+        [7, 3]
+    );
+
+    let logins = behind(&rate(
+        "quota = '1/min'\nalgorithm = 'Sliding_Log'\ncount = 'failures'\nban = '15m'\nstatus = 403",
+    ));
+    assert_eq!(statuses(&logins, [get("/"), get("/").with("x-status", "401")]).await, [200, 401]);
+    let banned = send(&logins, get("/")).await;
+    assert_eq!((banned.status().as_u16(), &*header(&banned, "retry-after")), (403, "900"));
+
+    let paced = behind(&rate("quota = '10/s'\nburst = 1\nmax_wait = '200ms'"));
+    assert_eq!(
+        timed(&paced, repeat_with(|| get("/")).take(4)).await,
+        [(200, 0), (200, 100), (200, 200), (429, 0)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn concurrency_breakers_fallbacks_and_degrading_work_together() {
+    let text_of_rules = rate(
+        "quota = '100/h'\n[[concurrency]]\nname = 'db'\nlimit = 1\nqueue = { length = 1, max_wait = '1s' }\nfallback = { text = 'later' }\n\
+         [[breaker]]\nname = 'up'\nmin_calls = 4\n[[concurrency]]\nname = 'auto'\nlimit = 'adaptive'",
+    );
+    let layer = RulesLayer::new(&rules(&text_of_rules)).unwrap();
+    let app = handlers().layer(layer.clone());
+    let three = (0..3).map(async |_| text(send(&app, get("/").with("x-delay", "50")).await).await);
+    assert_eq!(futures_util::future::join_all(three).await, ["ok", "ok", "later"]);
+    let failing = send(&app, get("/").with("x-status", "500")).await;
+    assert!(header(&failing, "ratelimit").contains("r=97"));
+    drop(failing);
+    assert_eq!(statuses(&app, [get("/").with("x-status", "500"), get("/")]).await, [500, 503]);
+    assert_eq!(layer.snapshot().limit("db").unwrap().refused, [(Reason::QueueFull, 1)]);
+
+    let degrading = RulesLayer::new(&rules(&rate("quota = '0/s'\ndegrade = true"))).unwrap();
+    assert_eq!(
+        text(send(&crate::fallback::telling().layer(degrading), get("/")).await).await,
+        "too_large"
+    );
+}
