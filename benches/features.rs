@@ -31,13 +31,12 @@ fn checks<'a, K: KeyValue + Clone + 'a>(
 fn algorithms() {
     use Algorithm::*;
     let keys = addresses(10_000);
-    let of = |algorithm| {
-        checks(
-            RateLimiter::new(Quota::per_hour(HUGE).algorithm(algorithm)),
-            &keys,
-            draws(&keys, 100_000),
-        )
+    // A bucket that refilled at once would have its keys swept, which costs more than keeping them.
+    let quota = |algorithm| match algorithm {
+        TokenBucket => Quota::per_minute(1).burst(HUGE),
+        other => Quota::per_hour(HUGE).algorithm(other),
     };
+    let of = |algorithm| checks(RateLimiter::new(quota(algorithm)), &keys, draws(&keys, 100_000));
     let all = [FixedWindow, AnchoredWindow, SlidingWindow, SlidingLog, TokenBucket];
     let results = race(ROUNDS, all.map(of));
     heading("Token bucket");
@@ -100,6 +99,7 @@ fn keys() {
             checks(limiter(2_000_000), &more, skewed),
             checks(limiter(2_000_000), &long, draws(&long, 5_000)),
             Box::new(flood),
+            checks(RateLimiter::new(Quota::per_second(1_000_000)), &few, draws(&few, 100_000)),
             checks(limiter(2_000_000), &few, draws(&few, 100_000)),
         ],
     );
@@ -111,11 +111,12 @@ fn keys() {
         "1.9 million keys, skewed",
         "4 KiB keys",
         "A flood of new keys at the cap",
+        "Keys that expire between requests",
     ];
     names
         .iter()
         .zip(&results)
-        .for_each(|(name, result)| row(name, "ns", result, &results[6], None));
+        .for_each(|(name, result)| row(name, "ns", result, &results[7], None));
 }
 
 fn request(peer: &IpAddr) -> Request<Body> {
@@ -202,7 +203,7 @@ fn layers() {
     );
 }
 
-/// Keeps `depth` waiting, and times one leaving from anywhere and another joining.
+/// Keeps `depth` waiting, and times the oldest leaving and another joining.
 fn churn<'a, F: Future + 'a>(depth: usize, mut join: impl FnMut() -> F + 'a) -> Side<'a> {
     let mut start = move || {
         let mut waiter = Box::pin(join());
@@ -210,7 +211,8 @@ fn churn<'a, F: Future + 'a>(depth: usize, mut join: impl FnMut() -> F + 'a) -> 
         waiter
     };
     let mut waiters: Vec<_> = (0..depth).map(|_| start()).collect();
-    Box::new(move || each(&[(); 50_000], |()| waiters[fastrand::usize(..depth)] = start()))
+    let mut oldest = (0..depth).cycle();
+    Box::new(move || each(&[(); 50_000], |()| waiters[oldest.next().unwrap()] = start()))
 }
 
 fn queues() {

@@ -38,25 +38,28 @@ impl Log {
         self.slot_ends_at = 0;
     }
 
-    #[inline]
+    #[inline(always)]
     fn lapsed(&self, rate: &Rate, now: u64) -> usize {
         let is_lapsed = |hit: &Hit| hit.at + rate.period <= now;
-        // Usually none or a few have lapsed, so look near the front before searching it all.
+        if !self.hits.front().is_some_and(is_lapsed) {
+            return 0;
+        }
+        // Usually only a few have lapsed, so look near the front before searching it all.
         let few = self.hits.iter().take(8).position(|hit| !is_lapsed(hit));
         few.unwrap_or_else(|| self.hits.partition_point(is_lapsed))
     }
 
-    #[inline]
+    #[inline(always)]
     fn total_before(&self, index: usize) -> u64 {
         index.checked_sub(1).map_or(self.dropped, |last| self.hits[last].total)
     }
 
-    #[inline]
+    #[inline(always)]
     fn total(&self) -> u64 {
         self.hits.back().map_or(self.dropped, |hit| hit.total)
     }
 
-    #[inline]
+    #[inline(always)]
     fn drop_lapsed(&mut self, rate: &Rate, now: u64) {
         let lapsed = self.lapsed(rate, now);
         if lapsed > 0 {
@@ -71,14 +74,15 @@ impl Log {
     /// When `excess` has lapsed, counting from the running total `start`.
     fn lapse_of(&self, rate: &Rate, now: u64, start: u64, excess: u64) -> u64 {
         let before = start.wrapping_sub(self.dropped);
-        let index =
-            self.hits.partition_point(|hit| hit.total.wrapping_sub(self.dropped) < before + excess);
+        let is_short = |hit: &Hit| hit.total.wrapping_sub(self.dropped) < before + excess;
+        let near_front = self.hits.iter().take(8).position(|hit| !is_short(hit));
+        let index = near_front.unwrap_or_else(|| self.hits.partition_point(is_short));
         self.hits.get(index).map_or(now, |hit| hit.at) + rate.period
     }
 }
 
 impl Count for Log {
-    #[inline]
+    #[inline(always)]
     fn earliest(&self, rate: &Rate, now: u64, cost: u64) -> u64 {
         let start = self.total_before(self.lapsed(rate, now));
         let spent = self.total().wrapping_sub(start);
@@ -95,7 +99,7 @@ impl Count for Log {
         first.saturating_add(rounds.saturating_mul(rate.period))
     }
 
-    #[inline]
+    #[inline(always)]
     fn charge(&mut self, rate: &Rate, now: u64, cost: u64) {
         self.drop_lapsed(rate, now);
         let cost = cost.min(MAX_SPENT - self.total().wrapping_sub(self.dropped));
@@ -131,12 +135,12 @@ impl Count for Log {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn spent(&self, rate: &Rate, now: u64) -> u64 {
         self.total().wrapping_sub(self.total_before(self.lapsed(rate, now)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn fresh_at(&self, rate: &Rate, now: u64) -> u64 {
         self.hits.back().map_or(now, |hit| now.max(hit.at + rate.period))
     }

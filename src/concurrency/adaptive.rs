@@ -184,8 +184,8 @@ impl Appraiser<Option<Arc<AdaptivePool>>> for AdaptivePools {
             .map(|pool| (Arc::strong_count(pool), pool.state.lock().used_at + FORGOTTEN_AFTER))
         {
             Some((2.., _)) => Worth::Pinned,
-            Some((_, expires_at)) if now < expires_at => Worth::Evictable { spent: 0, expires_at },
-            _ => Worth::Expired,
+            Some((_, expires_at)) => Worth::until(expires_at, now),
+            None => Worth::Expired,
         }
     }
 }

@@ -99,7 +99,7 @@ async fn every_key_has_the_documented_name_and_an_expiry() {
     assert_eq!(server.run::<String>("TYPE weir:1:test:rate:d:{47}:88b0eadc15dc9873"), "zset");
     assert_eq!(keys.len(), 6);
     for key in keys {
-        assert!((1..=3_600_001).contains(&server.run::<i64>(&format!("PTTL {key}"))), "{key}");
+        assert!((1..=3_601_000).contains(&server.run::<i64>(&format!("PTTL {key}"))), "{key}");
     }
 }
 

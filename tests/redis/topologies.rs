@@ -168,7 +168,7 @@ async fn an_acl_user_over_tls() {
             },
         );
     // These are the rights that docs/redis.md lists.
-    let rights = "~weir:* +eval +evalsha +time +type +get +mget +set +del +pexpire +@sortedset";
+    let rights = "~weir:* +eval +evalsha +time +type +get +mget +set +del +expire +@sortedset";
     let _server = Server::with(&format!(
         "tls-port {port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-auth-clients no\nuser default off\nuser weir on >p@ss {rights}"
     ));

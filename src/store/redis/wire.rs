@@ -48,7 +48,8 @@ impl Name {
 
     pub(super) fn text(&self) -> String {
         let mut text = String::with_capacity(self.space.prefix.len() + 24);
-        let _ = write!(text, "{}:{{{}}}:{:016x}", self.space.prefix, self.tag(), self.key);
+        text.extend([&self.space.prefix, ":{", itoa::Buffer::new().format(self.tag()), "}:"]);
+        let _ = write!(text, "{:016x}", self.key);
         text
     }
 }

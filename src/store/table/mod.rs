@@ -18,6 +18,7 @@ pub(crate) const DEFAULT_MAX_KEYS: usize = 2_000_000;
 const MAX_SHARDS: usize = 256;
 /// With fewer keys to a shard, chance would fill some shards long before the table is full.
 const MIN_KEYS_PER_SHARD: usize = 1_024;
+const SMALL_SHARD: usize = 256;
 /// The time in which every shard is swept once.
 const SWEEP_CYCLE: u64 = 8_192 * MILLISECOND;
 
@@ -117,12 +118,14 @@ impl<V: Default> Shard<V> {
             };
             (worth != Worth::Pinned).then_some((class, worth, slot.key()))
         };
-        let mut ranks: Vec<_> = self.slots.iter_mut().filter_map(|slot| rank(slot)).collect();
+        let by_slot: Vec<_> = self.slots.iter_mut().map(|slot| rank(slot)).collect();
+        let mut ranks: Vec<_> = by_slot.iter().flatten().copied().collect();
         let Some(last) = before.saturating_sub(target).min(ranks.len()).checked_sub(1) else {
             return 0;
         };
         let cut = *ranks.select_nth_unstable(last).1;
-        self.slots.retain(|slot| match rank(slot).filter(|rank| *rank <= cut) {
+        let mut by_slot = by_slot.into_iter();
+        self.slots.retain(|slot| match by_slot.next().flatten().filter(|rank| *rank <= cut) {
             // One-off keys are left out: a flood of them would take every cell.
             Some((1 | 2, Worth::Throttled { recovers_at }, key)) => {
                 let evicted = self.evicted.get_or_insert_with(|| Evicted::new(max_keys).into());
@@ -183,7 +186,8 @@ impl<V: Default> Table<V> {
     pub(crate) fn make_room(&self, shard: &mut Shard<V>, appraiser: &impl Appraiser<V>) -> bool {
         let max = self.max_per_shard.load(Relaxed);
         let at_cap = shard.slots.len() >= max;
-        if at_cap || shard.slots.is_full() {
+        // A small shard just grows: its expired keys are likely to come back before the next sweep.
+        if at_cap || (shard.slots.is_full() && shard.slots.len() > SMALL_SHARD) {
             shard.sweep(appraiser);
         }
         // An eighth at a time spreads the cost of ranking the shard over many newcomers.
@@ -235,6 +239,7 @@ impl<V: Default> Table<V> {
             let mut shard = self.lock(self.sweeps.fetch_add(1, Relaxed));
             shard.advance(now);
             shard.sweep(appraiser);
+            shard.slots.free_if_empty();
         }
     }
 }

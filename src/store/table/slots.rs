@@ -12,6 +12,8 @@ const RECENT: u64 = 2;
 const REPEATED: u64 = 4;
 const MARKS: u64 = OCCUPIED | RECENT | REPEATED;
 
+const MIN_GROWTH: usize = 8;
+
 #[derive(Debug, Default)]
 pub(crate) struct Slot<V> {
     tag: u64,
@@ -136,7 +138,7 @@ impl<V: Default> Slots<V> {
             }
             index = self.after(index);
         }
-        if self.room > 8 && self.len < self.room / 4 {
+        if self.room > 2 * MIN_GROWTH as u32 && self.len < self.room / 4 {
             self.resize();
         }
     }
@@ -155,10 +157,14 @@ impl<V: Default> Slots<V> {
             }
         }
         self.len -= dropped;
+        if dropped > 0 && (self.len > 0 || self.room > MIN_GROWTH as u32) {
+            self.resize();
+        }
+    }
+
+    pub(super) fn free_if_empty(&mut self) {
         if self.len == 0 {
             *self = Self::default();
-        } else if dropped > 0 {
-            self.resize();
         }
     }
 
@@ -166,7 +172,7 @@ impl<V: Default> Slots<V> {
     /// fill to seven eighths, for memory.
     fn resize(&mut self) {
         let len = self.len();
-        let room = len + (len / 8).max(len.clamp(2, 32));
+        let room = len + (len / 8).max(len.clamp(MIN_GROWTH, 32));
         let count = room + room / 7 + room.min(128);
         let old = mem::replace(&mut self.slots, (0..count).map(|_| Slot::default()).collect());
         self.room = room as u32;

@@ -56,7 +56,8 @@ end
 ---@type Algorithm
 local bucket = {
   advance = function(s, now)
-    s.x = max(0, s.x - (now - s.at) * s.rate.count)
+    local missing = s.x - (now - s.at) * s.rate.count
+    s.x = missing > 0 and missing or 0
   end,
   spent = function(s)
     return ceil(s.x / s.rate.period)

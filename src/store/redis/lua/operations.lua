@@ -5,6 +5,7 @@
 ---@field rate Rate
 ---@field now number
 ---@field amount number
+---@field needed number a paced request may cost more than the capacity
 ---@field a number
 ---@field b number
 ---@field c number
@@ -42,9 +43,11 @@ local keep_for = 0
 for i = 1, ask_count do
   local signature, now, amount, a, b, c, d, flag
   signature, now, amount, a, b, c, d, flag, position = unpack_bytes('<c35ddddddB', input, position)
+  local rate = assert(rate_of(signature)) --[[@as Rate]]
   asks[i] = {
-    rate = assert(rate_of(signature)), now = now >= 0 and now or server_now,
-    amount = amount, a = a, b = b, c = c, d = d, flag = flag == 1,
+    rate = rate, now = now >= 0 and now or server_now,
+    amount = amount, needed = min(amount, rate.capacity),
+    a = a, b = b, c = c, d = d, flag = flag == 1,
   }
   -- A test's clock does not move expiry times.
   keep_for = now >= 0 and 3600e6 or keep_for
@@ -53,7 +56,8 @@ end
 ---@param s State
 ---@return number
 local function remaining(s)
-  return max(0, s.rate.capacity - s.rate.algorithm.spent(s) - s.held)
+  local left = s.rate.capacity - s.rate.algorithm.spent(s) - s.held
+  return left > 0 and left or 0
 end
 
 ---When `cost` fits beside what is leased out.
@@ -62,8 +66,10 @@ end
 ---@return number
 local function earliest(s, cost)
   local rate, needed = s.rate, cost + s.held
-  local turn = rate.algorithm.earliest(s, min(needed, rate.capacity))
-  return needed > rate.capacity and max(turn, s.at + SETTLING_TIME) or turn
+  if needed > rate.capacity then
+    return max(rate.algorithm.earliest(s, rate.capacity), s.at + SETTLING_TIME)
+  end
+  return rate.algorithm.earliest(s, needed)
 end
 
 ---As `Usage::judge` in memory. The ask's numbers are its floor, how long it may wait, how long
@@ -73,7 +79,7 @@ end
 ---@return integer verdict
 ---@return number time the turn, or when to try again
 local function judge(s, ask)
-  local now, needed = s.at, min(ask.amount, s.rate.capacity)
+  local now, needed = s.at, ask.needed
   local turn = earliest(s, needed + ask.a)
   local accepted_at = turn - ask.b
   if now < s.banned_until then

@@ -1,7 +1,6 @@
 -- Reading, converting and writing a key. docs/redis.md states the format.
 
-local SIGNATURE, SIGNATURE_BYTES = '<c2Bdddd', 35
-local NUMBERS, STATE_BYTES, HOLD_BYTES = '<ddddddddd', 107, 24
+local SIGNATURE, STATE, STATE_BYTES, HOLD_BYTES = '<c2Bdddd', '<c35ddddddddd', 107, 24
 local FOREVER = 2 ^ 53
 
 ---@type table<string, Rate|false>
@@ -40,17 +39,16 @@ end
 ---@return State|false
 local function parse(key, value)
   local length = #value
-  local rate = length >= STATE_BYTES and (length - STATE_BYTES) % HOLD_BYTES == 0
-    and rate_of(string.sub(value, 1, SIGNATURE_BYTES))
-  if not rate then
+  if length < STATE_BYTES or (length - STATE_BYTES) % HOLD_BYTES ~= 0 then
     return false
   end
-  local at, x, y, z, w, total, banned_until, surplus, surplus_until =
-    unpack_bytes(NUMBERS, value, SIGNATURE_BYTES + 1)
+  local signature, at, x, y, z, w, total, banned_until, surplus, surplus_until =
+    unpack_bytes(STATE, value)
+  local rate = rates[signature] or rate_of(signature)
   -- A sum is NaN if any part is, and then no comparison holds.
   local is_sane = at + z + w < 3 * FOREVER and x + y + total + banned_until + surplus < 2 ^ 200
     and x >= 0 and y >= 0
-  if not is_sane then
+  if not (rate and is_sane) then
     return false
   end
   ---@type State
@@ -146,11 +144,15 @@ local function convert(s, new)
   s.surplus_until = s.surplus > 0 and max(s.surplus_until, spent > kept and lapses_at or 0) or 0
 end
 
+---Printing a number is slow, and the keys of a batch mostly expire alike.
+---@type table<number, string>
+local expiries = {}
+
 ---@param s State
 ---@param keep_for number how long to keep the key after it has nothing more to say
 local function write(s, keep_for)
   local rate = s.rate
-  local value = rate.signature .. pack(NUMBERS,
+  local value = pack(STATE, rate.signature,
     s.at, s.x, s.y, s.z, s.w, s.total, s.banned_until, s.surplus, s.surplus_until)
   local ends_at = max(rate.algorithm.fresh_at(s), s.banned_until, s.surplus_until)
   if s.holds then
@@ -158,13 +160,15 @@ local function write(s, keep_for)
       value, ends_at = value .. pack('<ddd', node, hold[1], hold[2]), max(ends_at, hold[2])
     end
   end
-  local expiry = string.format('%d', min(ceil((ends_at - s.at + keep_for) / 1e3) + 1, 2 ^ 46))
+  local seconds = min(floor((ends_at - s.at + keep_for) / 1e6) + 1, 2 ^ 36)
+  local expiry = expiries[seconds] or whole(seconds)
+  expiries[seconds] = expiry
   if s.has_hits then
     call('ZREMRANGEBYSCORE', s.key, -1, whole(s.lapsed_at or -1))
     call('ZADD', s.key, -1, value)
-    call('PEXPIRE', s.key, expiry)
+    call('EXPIRE', s.key, expiry)
   else
-    call('SET', s.key, value, 'PX', expiry)
+    call('SET', s.key, value, 'EX', expiry)
   end
 end
 
