@@ -1,4 +1,23 @@
-//! Rate and concurrency limits for tower.
+//! Rate and concurrency limits for tower services: axum, tonic, hyper, or your own.
+//!
+//! ```
+//! use tower_weir::{ConcurrencyLimitLayer, Key, Quota, RateLimitLayer};
+//!
+//! let app: axum::Router = axum::Router::new()
+//!     .route("/", axum::routing::get(async || "hello"))
+//!     .layer(ConcurrencyLimitLayer::adaptive())
+//!     .layer(RateLimitLayer::keyed(Key::peer_ip(), Quota::per_minute(60).burst(10)));
+//! ```
+//!
+//! | To limit | In a tower stack | Without tower |
+//! |---|---|---|
+//! | How often | [`RateLimitLayer`] | [`RateLimiter`], [`Budget`] |
+//! | How many at once | [`ConcurrencyLimitLayer`] | [`ConcurrencyLimiter`] |
+//! | Calls to a failing service | [`CircuitBreakerLayer`] | |
+//! | Load on this process | [`PressureLayer`] | |
+//!
+//! A [`Quota`] is the numbers, a [`Key`] says whose they are, and a [`Limit`] puts the two under a
+//! name. Every layer's other settings are on its [`Builder`]. The manual is in the `docs` folder.
 #![forbid(unsafe_code)]
 
 /// `Debug` for types that hold closures.
@@ -55,3 +74,17 @@ pub use rejection::{Reason, Rejection};
 pub use store::StoreFailure;
 #[cfg(feature = "redis")]
 pub use store::redis::RedisStore;
+
+/// Compiles the snippets of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/rate-limits.md")]
+#[doc = include_str!("../docs/keys.md")]
+#[doc = include_str!("../docs/concurrency.md")]
+#[doc = include_str!("../docs/hosts.md")]
+#[doc = include_str!("../docs/overload.md")]
+#[doc = include_str!("../docs/redis.md")]
+#[doc = include_str!("../docs/client.md")]
+#[doc = include_str!("../docs/monitoring.md")]
+#[doc = include_str!("../docs/rules.md")]
+struct Manual;

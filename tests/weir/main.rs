@@ -13,6 +13,7 @@ mod hosts;
 mod keys;
 mod memory;
 mod monitoring;
+mod neighbours;
 mod overload;
 mod pacing;
 mod policies;
