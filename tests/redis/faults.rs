@@ -244,3 +244,40 @@ async fn under_load_through_every_fault_each_request_is_answered_and_the_limit_h
     assert!((0.7 * exact..1.1 * exact).contains(&(passed as f64)), "{passed} of {exact}");
     assert!(store.snapshot().outages >= 3);
 }
+
+#[tokio::test]
+async fn a_round_trip_of_over_half_the_time_out_is_no_outage() {
+    let server = Server::start();
+    let proxy = Proxy::to(server.port).await;
+    let store = impatient(proxy.port).timeout(ms(600));
+    let app = app(&shared(store.clone(), Limit::new("a", Quota::per_hour(100))));
+    status(&app, get("/")).await;
+    proxy.cause(Fault::Delay(ms(350)));
+    let after = async |n: u64| (sleep(ms(50 * n)).await, status(&app, get("/")).await).1;
+    assert_eq!(join_all((0..20).map(after)).await, [200; 20]);
+    assert_eq!((store.snapshot().outages, store.snapshot().fallbacks), (0, 0));
+}
+
+#[tokio::test]
+async fn a_request_that_leaves_while_its_call_is_out_is_refunded() {
+    let server = Server::start();
+    let layer = shared(server.node(), Limit::new("a", Quota::per_day(5)));
+    let app = app(&layer);
+    status(&app, get("/")).await;
+    (0..3).for_each(|_| drop(started(send(&app, get("/")))));
+    // This call travels with theirs, so their refunds follow it.
+    assert_eq!(remaining(&layer, "a", &()).await, 1);
+    assert_eq!(remaining(&layer, "a", &()).await, 4);
+}
+
+#[test]
+fn requests_do_not_hang_if_the_runtime_that_first_used_the_store_is_idle() {
+    let server = Server::start();
+    let limit = Limit::new("a", Quota::per_day(5));
+    let app = app(&shared(impatient(server.port), limit));
+    let runtimes = [(); 2]
+        .map(|()| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap());
+    for runtime in &runtimes {
+        assert_eq!(runtime.block_on(status(&app, get("/"))), 200);
+    }
+}

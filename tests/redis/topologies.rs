@@ -12,6 +12,11 @@ use crate::proxy::{Fault, Proxy};
 use crate::servers::*;
 use crate::support::*;
 
+/// The rights that docs/redis.md lists.
+const RIGHTS: &str =
+    "~weir:* +select +eval +evalsha +time +type +get +mget +set +del +expire +@sortedset";
+const CLUSTER_RIGHTS: &str = "+cluster|slots +asking +ping";
+
 async fn on_a_cluster(check: impl AsyncFn(Store<'_>)) {
     let (cluster, namespaces) = (Cluster::start(), AtomicU32::new(0));
     check(&|builder| builder.store(cluster.node(&namespaces.fetch_add(1, Relaxed).to_string())))
@@ -167,16 +172,14 @@ async fn an_acl_user_over_tls() {
                 files.path().join(name).display().to_string()
             },
         );
-    // These are the rights that docs/redis.md lists.
-    let rights = "~weir:* +eval +evalsha +time +type +get +mget +set +del +expire +@sortedset";
     let _server = Server::with(&format!(
-        "tls-port {port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-auth-clients no\nuser default off\nuser weir on >p@ss {rights}"
+        "tls-port {port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-auth-clients no\nuser default off\nuser weir on >p@ss {RIGHTS}"
     ));
     let logs = Logs::capture();
     let tries = [("p%40ss", true), ("hunter2", true), ("p%40ss", false)].map(
         async |(password, trusted)| {
             let store = patient(RedisStore::new(
-                format!("rediss://weir:{password}@127.0.0.1:{port}"),
+                format!("rediss://weir:{password}@127.0.0.1:{port}/3"),
                 "test",
             ));
             let store = if trusted { store.tls_roots(identity.cert.pem()) } else { store };
@@ -186,4 +189,18 @@ async fn an_acl_user_over_tls() {
     );
     assert_eq!(join_all(tries).await, [[200, 200, 429], [503; 3], [503; 3]]);
     assert_eq!((logs.count("not answering"), logs.count("hunter2")), (2, 0));
+}
+
+#[tokio::test]
+async fn an_acl_user_in_a_cluster() {
+    let cluster = Cluster::start();
+    let urls = cluster.0.iter().map(|node| {
+        node.run::<()>(&format!("ACL SETUSER weir on >secret {RIGHTS} {CLUSTER_RIGHTS}"));
+        format!("redis://weir:secret@127.0.0.1:{}", node.port)
+    });
+    let store = patient(RedisStore::cluster(urls, "test"));
+    let app = app(&shared(store, strict(Quota::per_day(2).algorithm(Algorithm::SlidingLog))));
+    for name in ["a", "b", "c", "d", "e", "f"] {
+        assert_eq!(statuses(&app, [name; 3].map(user)).await, [200, 200, 429]);
+    }
 }

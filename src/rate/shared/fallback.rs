@@ -48,6 +48,14 @@ impl Fallback {
         )?;
         Ok(Self { account: mirror.into(), unreported: Mutex::default() })
     }
+
+    fn owe(&self, key: u64, terms: &Terms, amount: u64) {
+        let mut unreported = self.unreported.lock();
+        if unreported.len() < MAX_UNREPORTED_KEYS || unreported.contains_key(&key) {
+            let (_, owed) = unreported.entry(key).or_insert((*terms, 0));
+            *owed = owed.saturating_add(amount);
+        }
+    }
 }
 
 impl SharedLimit {
@@ -105,11 +113,7 @@ impl SharedLimit {
     }
 
     fn note_unreported(&self, charge: &Charge, amount: u64) {
-        let mut unreported = self.fallback.unreported.lock();
-        if unreported.len() < MAX_UNREPORTED_KEYS || unreported.contains_key(&charge.key) {
-            let (_, owed) = unreported.entry(charge.key).or_insert((*self.terms(charge), 0));
-            *owed = owed.saturating_add(amount);
-        }
+        self.fallback.owe(charge.key, self.terms(charge), amount);
     }
 
     pub(super) fn refund_locally(&self, charge: &Charge, amount: u64, scale: u32) {
@@ -135,14 +139,11 @@ impl SharedLimit {
             let spent = terms.rate.capacity - self.last_known(key, &terms, now).remaining;
             let still_counting = (spent * PARTS).div_ceil(self.scale(key).into()).min(owed);
             if still_counting > 0 {
-                self.link.post_on_resuming(self.operation(
-                    Kind::Add,
-                    key,
-                    &terms.rate,
-                    still_counting,
-                    [0; 4],
-                    false,
-                ));
+                let report =
+                    self.operation(Kind::Add, key, &terms.rate, still_counting, [0; 4], false);
+                let fallback = self.fallback.clone();
+                self.link
+                    .post_on_resuming(report, move || fallback.owe(key, &terms, still_counting));
             }
         }
     }

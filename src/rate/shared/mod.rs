@@ -152,6 +152,7 @@ impl SharedLimit {
 impl Tenant for SharedLimit {
     fn tick(&self) {
         self.settle_leases();
+        self.report_local_spending();
     }
 
     fn resume(&self) {
@@ -200,9 +201,8 @@ impl Remote for Shared {
             [0; 4],
             false,
         );
-        if !self.link.post(operation) {
-            limit.surcharge_locally(charge, amount);
-        }
+        let (limit, charge) = (limit.clone(), charge.clone());
+        self.link.post_or(operation, move || limit.surcharge_locally(&charge, amount));
     }
 
     fn peek(&self, limit: usize, key: u64, under: Under) -> RemoteFuture<'_, (Standing, u64)> {

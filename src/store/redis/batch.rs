@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use smallvec::smallvec;
 
 use super::connection::Connection;
 use super::link::{Answer, Failure, Letter, Link, Recipient};
-use super::wire::{Call, Code, Kind, Name, Records};
+use super::wire::{Ask, Call, Code, Kind, Name, Operation, Records};
 
 /// Letters that travel together. Those that get no answer are told so when it is dropped.
 pub(super) struct Batch {
@@ -39,7 +40,8 @@ impl Drop for Unanswered {
 impl Recipient {
     pub(super) fn fail(self, failure: Failure) {
         match self {
-            Self::Nobody => {}
+            Self::IfUnsent(then) if failure == Failure::NotSent => then(),
+            Self::Nobody | Self::IfUnsent(_) => {}
             Self::Waiter(sender, _) => _ = sender.send(Err(failure)),
             Self::Callback(then) => then(None),
         }
@@ -96,7 +98,12 @@ impl Batch {
             Ok(Err(error)) => Err(error.to_string()),
             Ok(Ok(reply)) => match call.read(&reply) {
                 Some((time, Some(records))) => Ok((time, records)),
-                _ => Err("the call came too late, or its reply cannot be read".to_owned()),
+                // It answered in time, so its clock is further ahead than we knew. Nothing ran.
+                Some((time, None)) if (1..time).contains(&self.deadline_in_redis) => {
+                    letters.0.drain(..).for_each(|letter| letter.recipient.fail(Failure::NotSent));
+                    return Ok(time);
+                }
+                _ => Err("the reply cannot be read".to_owned()),
             },
         };
         let (time, records) = read.map_err(|cause| {
@@ -124,12 +131,24 @@ fn answer(link: &Arc<Link>, Letter { operation, recipient }: Letter, records: Re
         return recipient.fail(Failure::Foreign);
     }
     match recipient {
-        Recipient::Nobody => {}
+        Recipient::Nobody | Recipient::IfUnsent(_) => {}
         Recipient::Callback(then) => then(Some(records)),
         Recipient::Waiter(sender, _) => {
             let is_held = operation.kind == Kind::Permit && records[0].granted > 0;
             let holding = is_held.then(|| link.hold(&operation));
-            let _ = sender.send(Ok(Answer { records, holding }));
+            if let Err(Ok(unheard)) = sender.send(Ok(Answer { records, holding })) {
+                give_back(link, operation, &unheard.records);
+            }
+        }
+    }
+}
+
+/// A request that left while its call was out must keep neither its charge nor its turn.
+fn give_back(link: &Arc<Link>, operation: Operation, records: &Records) {
+    if operation.kind == Kind::Decide && records[0].granted > 0 {
+        for ((name, ask), record) in operation.asks.into_iter().zip(records) {
+            let refund = Ask { numbers: [record.receipt, 0, 0, 0], ..ask };
+            link.post(Operation { kind: Kind::Refund, asks: smallvec![(name, refund)] });
         }
     }
 }

@@ -19,6 +19,8 @@ use crate::clock::nanos;
 
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 const TICKS_TO_A_RENEWAL: u64 = 10;
+/// Microseconds by which two clocks may drift apart in a tick.
+const DRIFT: i64 = 10;
 
 /// Redis serves no one else while it runs a batch. This many keys take about a millisecond.
 const MAX_BATCH_KEYS: usize = 256;
@@ -27,7 +29,8 @@ pub(super) const WORTH_A_SECOND_CALL: usize = 64;
 
 pub(super) struct Driver {
     link: Arc<Link>,
-    /// How far Redis's clock is ahead of ours at least, in microseconds.
+    /// How far Redis's clock is ahead of ours at least, in microseconds. It is the most that was
+    /// seen lately, as a slow reply makes it look less, and a cluster's clocks differ.
     lead: Option<i64>,
     was_down: bool,
     /// The key of the last call that failed.
@@ -115,7 +118,7 @@ impl Driver {
         });
         let letters = suspect.chain([self.roll_call()]).collect();
         self.lead = None;
-        let batch = self.batch(letters, self.link.clock.now());
+        let batch = self.batch(letters);
         self.note_time(batch.deliver(self.link.clone(), connection.clone()).await?);
         self.suspect = None;
         Ok(())
@@ -141,13 +144,13 @@ impl Driver {
         let others = renewals
             .into_iter()
             .filter(|renewal| renewal.asks[0].0.id() != self.link.roll_call.id());
-        others.for_each(|renewal| self.link.post_on_resuming(renewal));
+        others.for_each(|renewal| self.link.post_on_resuming(renewal, || ()));
         self.link.outbox.lock().letters.push_back(self.roll_call());
     }
 
     fn note_time(&mut self, redis_time: u64) {
-        self.lead =
-            Some((redis_time as i64).saturating_sub((self.link.clock.now() / 1_000) as i64));
+        let lead = (redis_time as i64).saturating_sub((self.link.clock.now() / 1_000) as i64);
+        self.lead = self.lead.max(Some(lead));
     }
 
     /// Sends batches until one fails, or nothing is left that uses the store.
@@ -182,6 +185,7 @@ impl Driver {
                 }
                 Event::Tick => {
                     ticks += 1;
+                    self.lead = self.lead.map(|lead| lead.saturating_sub(DRIFT));
                     self.link.tenants().for_each(|tenant| tenant.tick());
                     if ticks.is_multiple_of(TICKS_TO_A_RENEWAL) {
                         self.renew();
@@ -193,6 +197,7 @@ impl Driver {
 
     /// Counts of permits must reach Redis one after another, so they never travel `beside` a call.
     fn next_batch(&mut self, beside: bool) -> Option<Batch> {
+        self.link.return_overdue_letters();
         let mut outbox = self.link.outbox.lock();
         if beside && outbox.letters.len() < WORTH_A_SECOND_CALL {
             return None;
@@ -206,21 +211,18 @@ impl Driver {
         let count = Some(fitting.count()).filter(|count| *count > 0)?;
         let letters: Vec<_> = outbox.letters.drain(..count).collect();
         drop(outbox);
-        let since = letters.iter().find_map(|letter| match letter.recipient {
-            Recipient::Waiter(_, posted_at) => Some(posted_at),
-            _ => None,
-        });
-        Some(self.batch(letters, since.unwrap_or_else(|| self.link.clock.now())))
+        Some(self.batch(letters))
     }
 
-    fn batch(&self, mut letters: Vec<Letter>, since: u64) -> Batch {
+    fn batch(&self, mut letters: Vec<Letter>) -> Batch {
         if letters.iter().any(is_permit) {
             self.link
                 .holdings
                 .lock()
                 .declare(letters.iter_mut().map(|letter| &mut letter.operation));
         }
-        let deadline = since + nanos(self.link.settings.timeout);
+        // Time in our own outbox says nothing of Redis's health, so each call has the whole time.
+        let deadline = self.link.clock.now() + nanos(self.link.settings.timeout);
         let in_redis = self.lead.map(|lead| (deadline / 1_000).saturating_add_signed(lead));
         Batch {
             letters,
@@ -244,7 +246,7 @@ fn is_permit(letter: &Letter) -> bool {
 /// The runtime may shut down at any point. The next request then starts another driver.
 impl Drop for Driver {
     fn drop(&mut self) {
-        self.link.outbox.lock().has_driver = false;
+        self.link.outbox.lock().driver = None;
         self.link.return_letters();
     }
 }

@@ -5,13 +5,15 @@ use std::future::Future;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use tokio::runtime::{Handle, Id};
 use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout;
 
 use super::Settings;
 use super::driver;
 use super::permits::{Holding, Holdings};
 use super::wire::{Keyspace, Name, Operation, Records};
-use crate::clock::Clock;
+use crate::clock::{Clock, nanos};
 use crate::error::{ConfigError, require};
 use crate::key_value::KeyWriter;
 use crate::observe::StoreStats;
@@ -39,7 +41,9 @@ pub(crate) struct Answer {
 
 pub(super) enum Recipient {
     Nobody,
-    /// With the time from which its deadline runs.
+    /// Called if Redis never sees the operation.
+    IfUnsent(Box<dyn FnOnce() + Send + Sync>),
+    /// With the time at which it was posted.
     Waiter(oneshot::Sender<Result<Answer, Failure>>, u64),
     Callback(Box<dyn FnOnce(Option<Records>) + Send + Sync>),
 }
@@ -52,7 +56,8 @@ pub(super) struct Letter {
 #[derive(Default)]
 pub(super) struct Outbox {
     pub(super) letters: VecDeque<Letter>,
-    pub(super) has_driver: bool,
+    /// The runtime on which the driver runs.
+    pub(super) driver: Option<Id>,
 }
 
 /// Limits that have work to do between requests.
@@ -142,6 +147,21 @@ impl Link {
         letters.into_iter().for_each(|letter| letter.recipient.fail(Failure::NotSent));
     }
 
+    /// Turns away requests that have waited here for a whole time-out, as in a flood.
+    pub(super) fn return_overdue_letters(&self) {
+        let oldest = self.clock.now().saturating_sub(nanos(self.settings.timeout));
+        let is_overdue = |letter: &Letter| matches!(letter.recipient, Recipient::Waiter(_, posted_at) if posted_at < oldest);
+        loop {
+            let mut outbox = self.outbox.lock();
+            let is_overdue = outbox.letters.front().is_some_and(is_overdue);
+            let Some(letter) = is_overdue.then(|| outbox.letters.pop_front()).flatten() else {
+                return;
+            };
+            drop(outbox);
+            letter.recipient.fail(Failure::NotSent);
+        }
+    }
+
     /// How many nodes use the namespace, as last counted.
     pub(crate) fn nodes(&self) -> u64 {
         self.nodes.load(Relaxed)
@@ -161,13 +181,33 @@ impl Link {
         operation: Operation,
     ) -> impl Future<Output = Result<Answer, Failure>> + use<> {
         let (sender, answer) = oneshot::channel();
-        self.send(operation, Recipient::Waiter(sender, self.clock.now()));
-        async { answer.await.unwrap_or(Err(Failure::NotSent)) }
+        let driver = self.send(operation, Recipient::Waiter(sender, self.clock.now()));
+        let patience = self.settings.timeout.saturating_mul(2);
+        async move {
+            // The driver keeps the time, but another runtime may be blocked or left idle.
+            let answer = if Handle::try_current().is_ok_and(|ours| Some(ours.id()) != driver) {
+                Box::pin(timeout(patience, answer)).await.map_err(|_| Failure::Unanswered)?
+            } else {
+                answer.await
+            };
+            answer.unwrap_or(Err(Failure::NotSent))
+        }
     }
 
     /// False if it was not sent, as Redis is down.
     pub(crate) fn post(self: &Arc<Self>, operation: Operation) -> bool {
-        self.send(operation, Recipient::Nobody)
+        self.send(operation, Recipient::Nobody).is_some()
+    }
+
+    /// Calls `if_unsent`, now or later, if Redis never sees the operation.
+    pub(crate) fn post_or(
+        self: &Arc<Self>,
+        operation: Operation,
+        if_unsent: impl Fn() + Clone + Send + Sync + 'static,
+    ) {
+        if self.send(operation, Recipient::IfUnsent(Box::new(if_unsent.clone()))).is_none() {
+            if_unsent();
+        }
     }
 
     /// Calls `then` on the driver's task, or drops it if the operation was not sent.
@@ -176,21 +216,27 @@ impl Link {
         operation: Operation,
         then: impl FnOnce(Option<Records>) + Send + Sync + 'static,
     ) -> bool {
-        self.send(operation, Recipient::Callback(Box::new(then)))
+        self.send(operation, Recipient::Callback(Box::new(then))).is_some()
     }
 
     /// For [`Tenant::resume`], when requests still take Redis to be down.
-    pub(crate) fn post_on_resuming(&self, operation: Operation) {
-        self.outbox.lock().letters.push_back(Letter { operation, recipient: Recipient::Nobody });
+    pub(crate) fn post_on_resuming(
+        &self,
+        operation: Operation,
+        if_unsent: impl FnOnce() + Send + Sync + 'static,
+    ) {
+        let recipient = Recipient::IfUnsent(Box::new(if_unsent));
+        self.outbox.lock().letters.push_back(Letter { operation, recipient });
     }
 
-    fn send(self: &Arc<Self>, operation: Operation, recipient: Recipient) -> bool {
+    /// Gives the runtime of the driver that will send it, if one will.
+    fn send(self: &Arc<Self>, operation: Operation, recipient: Recipient) -> Option<Id> {
         let mut outbox = self.outbox.lock();
         // The driver starts on first use, and again if its runtime has gone.
-        let runtime =
-            (!outbox.has_driver).then(tokio::runtime::Handle::try_current).and_then(Result::ok);
-        outbox.has_driver |= runtime.is_some();
-        let is_sent = outbox.has_driver && !self.is_down() && outbox.letters.len() < MAX_OUTBOX;
+        let runtime = outbox.driver.is_none().then(Handle::try_current).and_then(Result::ok);
+        outbox.driver = outbox.driver.or(runtime.as_ref().map(Handle::id));
+        let driver = outbox.driver.filter(|_| !self.is_down() && outbox.letters.len() < MAX_OUTBOX);
+        let is_sent = driver.is_some();
         let was_empty = outbox.letters.is_empty();
         if is_sent {
             outbox.letters.push_back(Letter { operation, recipient });
@@ -202,7 +248,7 @@ impl Link {
         } else if is_sent && (was_empty || fills_a_batch) {
             self.posted.notify_one();
         }
-        is_sent
+        driver
     }
 }
 
