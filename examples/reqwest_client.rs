@@ -16,7 +16,11 @@ async fn main() -> Result<(), BoxError> {
         support::Demo::start(Router::new().fallback(async || "ok").layer(limit.clone())).await?;
 
     // The layers work on `http`'s types, which reqwest converts from and to.
-    let reqwest = reqwest::Client::builder().no_proxy().build()?;
+    // If it followed a redirect, a refusal there would have a POST sent again that was served.
+    let reqwest = reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .no_proxy()
+        .build()?;
     let send = move |request: http::Request<Full<Bytes>>| {
         let reqwest = reqwest.clone();
         async move {

@@ -78,6 +78,7 @@ async fn run(arguments: Arguments) -> Result<(), BoxError> {
     let mut server = auto::Builder::new(TokioExecutor::new());
     // With a timer, hyper closes connections that take over 30 s to send a request's head.
     server.http1().timer(TokioTimer::new());
+    server.http2().timer(TokioTimer::new()).keep_alive_interval(Duration::from_secs(30));
     println!("listening on http://{}", listener.local_addr()?);
     loop {
         let Ok((stream, peer)) = listener.accept().await else {

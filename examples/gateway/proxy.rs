@@ -1,20 +1,26 @@
 //! Passes a request upstream, streaming both bodies.
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri, Version, header};
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use tower_http::timeout::TimeoutBody;
+
+/// A client that stops sending its body for this long loses its permits.
+const MAX_BODY_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(crate) struct Proxy {
     upstream: Option<Uri>,
-    client: Client<HttpConnector, Incoming>,
+    client: Client<HttpConnector, Body>,
 }
 
 pub(crate) fn parse_upstream(url: &str) -> Result<Uri, &'static str> {
@@ -64,10 +70,22 @@ impl Proxy {
         client.into_iter().for_each(|client| _ = headers.append("x-forwarded-for", client));
         (*request.uri_mut(), *request.version_mut()) = (target, Version::HTTP_11);
 
+        let request = request.map(|body| match body.is_end_stream() {
+            // The wrapper hides that a body is empty, which would have it sent in chunks.
+            true => Body::empty(),
+            false => Body::new(TimeoutBody::new(MAX_BODY_PAUSE, body)),
+        });
+        let is_clients = |error: &dyn Error| {
+            error.source().and_then(|cause| cause.downcast_ref()).is_some_and(hyper::Error::is_user)
+        };
         Ok(match self.client.request(request).await {
             Ok(mut response) => {
                 remove_connection_headers(response.headers_mut());
                 response.map(Body::new)
+            }
+            // A 502 would count against the upstream, so that one client could open its breaker.
+            Err(error) if is_clients(&error) => {
+                (StatusCode::BAD_REQUEST, "the request's body cannot be read\n").into_response()
             }
             Err(_) => (StatusCode::BAD_GATEWAY, "the upstream did not answer\n").into_response(),
         })

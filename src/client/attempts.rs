@@ -108,7 +108,7 @@ impl<R: 'static> Policy<R> {
                 };
             let ending = match &result {
                 Ok(response) => R::ending(response, || clock.now()),
-                Err(error) => exchange::ending_of_error(&**error),
+                Err(error) => exchange::ending_of_error(&head, &**error),
             };
             if ending.fate == Fate::Final {
                 return result;

@@ -118,7 +118,7 @@ pub(super) fn is_idempotent<R: 'static>(head: &R) -> bool {
     })
 }
 
-pub(super) fn ending_of_error(error: &(dyn Error + 'static)) -> Ending {
+pub(super) fn ending_of_error<R: 'static>(head: &R, error: &(dyn Error + 'static)) -> Ending {
     // One that a service passes up from inside its own work may come after that work's effects.
     if let Some(rejection) =
         error.downcast_ref::<Rejection>().filter(|rejection| rejection.origin == Origin::Layer)
@@ -138,7 +138,8 @@ pub(super) fn ending_of_error(error: &(dyn Error + 'static)) -> Ending {
                 .downcast_ref()
                 .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused)
     };
-    let never_sent =
-        std::iter::successors(Some(error), |error| (*error).source()).any(is_unconnected);
+    // Another kind of service may fail to connect to something after it has had its effects.
+    let never_sent = as_http(head).is_some()
+        && std::iter::successors(Some(error), |error| (*error).source()).any(is_unconnected);
     Ending { fate: if never_sent { Fate::NeverSent } else { Fate::Unknown }, hint: None }
 }

@@ -122,10 +122,11 @@ pub(super) fn allowance(headers: &HeaderMap, now: u64) -> Option<Allowance> {
             interval: Some(interval(None)?),
         });
     };
-    // Some servers send seconds from now, and others seconds since 1970, with or without a fraction.
+    // Some servers send seconds from now, and others seconds or milliseconds since 1970.
     let reset = text(headers, &LEGACY_RESET)
         .and_then(|text| text.parse::<f64>().ok())
-        .filter(|seconds| *seconds >= 0.0);
+        .filter(|number| number.is_finite() && *number >= 0.0)
+        .map(|number| if number > 1e12 { number / 1e3 } else { number });
     let renews_after = reset.map(|seconds| match in_units(seconds.ceil() as u64, SECOND) {
         time if seconds > 1e9 => until(time, headers, now),
         span => span,

@@ -341,3 +341,15 @@ async fn a_tonic_channel_obeys_our_servers_pushback() {
     }
     assert!(start.elapsed() >= ms(600) && layer.snapshot().refused <= 2);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_not_http_is_not_called_again_for_a_refused_connection() {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counted = calls.clone();
+    let service = RetryLayer::new_for::<u8>().layer(service_fn(move |_: u8| {
+        counted.fetch_add(1, SeqCst);
+        async { Err::<(), _>(std::io::Error::from(std::io::ErrorKind::ConnectionRefused)) }
+    }));
+    assert!(service.oneshot(1).await.is_err());
+    assert_eq!(calls.load(SeqCst), 1);
+}
