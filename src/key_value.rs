@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 
 const MAX_SHOWN_BYTES: usize = 128;
+pub(crate) const ABSENT_TEXT: &str = "(none)";
 
 /// Callers choose the keys, so the hash has a secret that they cannot know.
 static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -92,7 +93,7 @@ impl KeyWriter {
     }
 
     #[inline(always)]
-    fn show(&mut self, part: impl Display) {
+    pub(crate) fn show(&mut self, part: impl Display) {
         if let Sink::Text(text) = &mut self.0 {
             let _ = write!(text, "{}{part}", if text.is_empty() { "" } else { " " });
         }
@@ -235,7 +236,7 @@ impl<T: KeyValue> KeyValue for Option<T> {
         match self {
             Some(value) => value.write(key),
             None => {
-                key.show("(none)");
+                key.show(ABSENT_TEXT);
                 key.part(Kind::Absent, 0);
             }
         }

@@ -24,6 +24,7 @@ pub(crate) struct Breakers {
     counts_limiting: bool,
     table: Table<Option<Box<Circuit>>>,
     changes: AtomicU64,
+    served_at: AtomicU64,
 }
 
 impl Appraiser<Option<Box<Circuit>>> for Breakers {
@@ -57,6 +58,7 @@ impl Breakers {
             counts_limiting,
             table,
             changes: AtomicU64::new(0),
+            served_at: AtomicU64::new(0),
         }))
     }
 
@@ -128,6 +130,13 @@ impl Listener for Breakers {
         let is_slow = self.thresholds.slow.is_some_and(|(slow, _)| lap.latency() >= slow);
         let call =
             |failed: bool| Some(Counts { calls: 1, failed: failed.into(), slow: is_slow.into() });
+        if lap.signal == Signal::Served {
+            self.served_at.store(lap.now, Relaxed);
+        }
+        // A time-out outside looks just like a client that hangs up, and that must not be able to
+        // cut off everyone else.
+        let serves_others =
+            || !self.tag.keyed && lap.now < self.served_at.load(Relaxed) + crate::clock::SECOND;
         let call = match (lap.outcome, lap.signal) {
             _ if lap.is_late => Some(Counts { calls: 0, failed: 1, slow: 0 }),
             // One key's refusals must not cut off the others.
@@ -137,7 +146,9 @@ impl Listener for Breakers {
                 call(true)
             }
             (Some(Outcome::Refused { .. }), _) => None,
-            (None, Signal::Ignore) if !is_slow => None,
+            (None, signal) if signal == Signal::Ignore || serves_others() => {
+                call(false).filter(|_| is_slow)
+            }
             // A 404 says nothing of load, but it does show that the service answers.
             (_, signal) => call(signal == Signal::Overload),
         };

@@ -34,7 +34,7 @@ pub trait Buildable: Sized {
 /// Sets up the layer `L`. A setting that cannot work is reported by [`build`](Self::build).
 #[must_use]
 pub struct Builder<L: Buildable> {
-    options: Options<L::Request>,
+    pub(crate) options: Options<L::Request>,
     watchers: Watchers,
     site: Site,
     pub(crate) settings: L::Settings,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::gate::Refusal;
+use super::gate::{Gate, Refusal};
 use crate::clock::SECOND;
 use crate::decision::Priority;
 use crate::observe::{Alert, Classifier, Event, Monitor, Snapshot, Tag};
@@ -42,7 +42,7 @@ impl When {
 pub(crate) struct Options<R> {
     pub(crate) exempt: Vec<Reader<R, bool>>,
     pub(crate) priority: Option<Reader<R, Priority>>,
-    pub(super) observer: Option<Observer<R>>,
+    pub(crate) observer: Option<Observer<R>>,
     pub(crate) classifier: Option<Classifier>,
     pub(crate) jitter: u64,
     pub(crate) answers: Answers,
@@ -61,6 +61,17 @@ impl<R> Default for Options<R> {
         let (exempt, priority, observer, classifier, jitter, answers, degrade, shed, tracked_key) =
             Default::default();
         Self { exempt, priority, observer, classifier, jitter, answers, degrade, shed, tracked_key }
+    }
+}
+
+#[cfg(feature = "rules")]
+impl<R> Options<R> {
+    pub(crate) fn for_inner_gates(&self) -> Self {
+        Self {
+            observer: self.observer.clone(),
+            classifier: self.classifier.clone(),
+            ..Self::default()
+        }
     }
 }
 
@@ -98,9 +109,13 @@ impl<R: 'static> Common<R> {
 
     /// Refuses an unimportant request while an alert fires.
     pub(super) fn shed(&self, head: &R) -> Option<Refusal> {
+        self.shed_by(|| (!self.is_exempt(head)).then(|| self.priority(head)))
+    }
+
+    /// `priority` gives `None` for a request that is exempt.
+    pub(crate) fn shed_by(&self, priority: impl FnOnce() -> Option<Priority>) -> Option<Refusal> {
         let (_, up_to, tag) = self.options.shed.as_ref().filter(|_| self.may_shed())?;
-        let is_shed = self.priority(head) <= *up_to && !self.is_exempt(head);
-        is_shed.then(|| Rejection::new(tag, Reason::Shed, Some(SECOND)).into())
+        (priority()? <= *up_to).then(|| Rejection::new(tag, Reason::Shed, Some(SECOND)).into())
     }
 
     #[inline(always)]
@@ -134,7 +149,8 @@ impl<R: 'static> Common<R> {
     }
 }
 
-pub(crate) fn mark_degraded<R: 'static>(head: &mut R, rejection: Rejection) {
+pub(crate) fn mark_degraded<L: Gate>(gate: &L, head: &mut L::Head, rejection: Rejection) {
+    gate.let_pass(head);
     if let Some(head) = as_http_mut(head) {
         head.extensions.insert(Degraded(rejection));
     }

@@ -111,7 +111,7 @@ where
             if !when.takes(&refusal.rejection) {
                 return L::Transport::refuse(refusal, &head, gate.common());
             }
-            mark_degraded(&mut head, refusal.rejection);
+            mark_degraded(&gate, &mut head, refusal.rejection);
             let result = call_when_ready(fallback, L::Transport::join(head, rest)).await;
             L::Transport::respond(result.map_err(Into::into), None::<L::Ticket>)
         }))

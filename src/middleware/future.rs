@@ -82,7 +82,7 @@ where
 {
     gate.common().refused(&mut refusal.rejection, Origin::Layer, head);
     if gate.common().options.degrade.takes(&refusal.rejection) {
-        mark_degraded(head, refusal.rejection);
+        mark_degraded(gate, head, refusal.rejection);
         return None;
     }
     Some(L::Transport::refuse(refusal, head, gate.common()))

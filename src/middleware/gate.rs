@@ -29,6 +29,14 @@ pub trait Gate: Clone + Send + Sync + 'static {
         Err(None)
     }
 
+    #[inline]
+    fn shed(&self, head: &Self::Head) -> Option<Refusal> {
+        self.common().shed(head)
+    }
+
+    /// Gives a request that goes on uncounted the extensions that handlers may ask for.
+    fn let_pass(&self, _head: &mut Self::Head) {}
+
     fn enter(
         &self,
         head: &mut Self::Head,
@@ -91,7 +99,7 @@ pub(super) fn enter<L: Gate>(
     head: &mut L::Head,
     glance: Option<Glance>,
 ) -> Entry<L::Ticket, L::Wait> {
-    let entry = gate.common().shed(head).map_or_else(|| gate.enter(head, glance), Entry::Refused);
+    let entry = gate.shed(head).map_or_else(|| gate.enter(head, glance), Entry::Refused);
     if let Entry::Now(_) = entry {
         gate.common().admitted();
     }
@@ -118,7 +126,7 @@ impl Ticket for Stopwatch {
 
     /// The sample ends at the head, so that a long stream is not taken for a slow reply.
     fn hold(mut self, reply: &Reply<'_>) -> Hold {
-        let outcome = reply.outcome();
+        let outcome = reply.any_refusal().or_else(|| reply.outcome());
         self.stop(Some(outcome.unwrap_or(Outcome::Grpc(0))));
         if outcome.is_some() {
             Hold::default()

@@ -177,13 +177,6 @@ impl<R: Send + 'static> RateLimitLayer<R> {
         self.0.policy.stack.clone()
     }
 
-    #[cfg(feature = "rules")]
-    pub(crate) fn let_pass(&self, head: &mut R) {
-        if !self.0.is_plain {
-            self.report(head, &mut [], 0, 0);
-        }
-    }
-
     #[inline]
     fn decide(&self, head: &mut R) -> Entry<RateTicket<R>, RateWait> {
         let RateGate { policy, common, .. } = &*self.0;
@@ -240,7 +233,10 @@ impl<R: Send + 'static> RateLimitLayer<R> {
         let RateGate { policy, common, exposes_decision, .. } = &*self.0;
         policy.stack.shadow(charges, now, |rejection| common.refused_in_shadow(rejection, head));
         let extensions = &mut as_http_mut(head)?.extensions;
-        if *exposes_decision {
+        // A decision that no limit had a part in does not replace a real one.
+        if *exposes_decision
+            && (!charges.is_empty() || extensions.get::<crate::Decision>().is_none())
+        {
             extensions.insert(policy.stack.decision(charges, now, waited));
         }
         let meter =
@@ -270,6 +266,12 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
     #[inline(always)]
     fn common(&self) -> &Common<R> {
         &self.0.common
+    }
+
+    fn let_pass(&self, head: &mut R) {
+        if !self.0.is_plain {
+            self.report(head, &mut [], 0, 0);
+        }
     }
 
     #[inline(always)]

@@ -220,6 +220,7 @@ impl<R: 'static> Key<R> {
 /// Requests that give two values where either could be read share one bucket. They must not
 /// count as lacking the key, or a second value would lead to the fallback.
 pub(super) fn write_ambiguous(key: &mut KeyWriter) -> Result<(), Miss> {
+    key.show("(ambiguous)");
     key.part(Kind::Ambiguous, 0);
     Ok(())
 }

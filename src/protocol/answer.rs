@@ -145,7 +145,14 @@ impl From<Rejection> for tonic::Status {
         let details = wait.map(|wait| grpc::details(code, &message, wait)).unwrap_or_default();
         let headers = HeaderMap::from_iter([(grpc::PUSHBACK, grpc::pushback(wait))]);
         let metadata = tonic::metadata::MetadataMap::from_headers(headers);
-        Self::with_details_and_metadata(i32::from(code).into(), message, details.into(), metadata)
+        let mut status = Self::with_details_and_metadata(
+            i32::from(code).into(),
+            message,
+            details.into(),
+            metadata,
+        );
+        status.set_source(std::sync::Arc::new(rejection));
+        status
     }
 }
 

@@ -9,6 +9,7 @@ use http::header::CONTENT_LENGTH;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
+use super::grpc_web::WebFrames;
 use super::{Reply, grpc};
 use crate::concurrency::Permit;
 use crate::observe::Outcome;
@@ -47,6 +48,7 @@ struct Watch {
     outcome: Option<Outcome>,
     /// hyper drops a body, without polling it to its end, once it has the promised length.
     bytes_left: Option<u64>,
+    web: Option<WebFrames>,
     finish: Box<dyn FnOnce(Outcome) + Send + Sync>,
 }
 
@@ -63,7 +65,9 @@ impl Hold {
     ) -> Self {
         let length = reply.headers.get(CONTENT_LENGTH);
         let bytes_left = length.and_then(|length| length.to_str().ok()?.parse().ok());
-        let watch = Watch { outcome: reply.outcome(), bytes_left, finish: Box::new(finish) };
+        let outcome = reply.outcome();
+        let web = outcome.is_none().then(|| WebFrames::of(reply.headers)).flatten();
+        let watch = Watch { outcome, bytes_left, web, finish: Box::new(finish) };
         let mut hold = Self(Held::Watch(Box::new(watch)));
         if reply.ended || bytes_left == Some(0) {
             hold.end();
@@ -103,16 +107,20 @@ impl Hold {
         let Held::Watch(watch) = &mut self.0 else { return frame.is_trailers() };
         if let Some(trailers) = frame.trailers_ref() {
             watch.outcome = watch.outcome.or(grpc::status(trailers).map(Outcome::Grpc));
-        } else if let Some((data, left)) = frame.data_ref().zip(watch.bytes_left.as_mut()) {
-            *left = left.saturating_sub(data.remaining() as u64);
+        } else if let Some(data) = frame.data_ref() {
+            watch.bytes_left =
+                watch.bytes_left.map(|left| left.saturating_sub(data.remaining() as u64));
+            watch.web.iter_mut().for_each(|web| web.read(data.chunk()));
         }
-        frame.is_trailers() || (watch.bytes_left == Some(0) && watch.outcome.is_some())
+        let needs_trailers = watch.outcome.is_none() && watch.web.is_none();
+        frame.is_trailers() || (watch.bytes_left == Some(0) && !needs_trailers)
     }
 
     fn end(&mut self) {
         match mem::take(&mut self.0) {
             Held::Watch(watch) => {
-                (watch.finish)(watch.outcome.unwrap_or(Outcome::Grpc(grpc::UNKNOWN)))
+                let status = watch.web.as_ref().map_or(grpc::UNKNOWN, WebFrames::status);
+                (watch.finish)(watch.outcome.unwrap_or(Outcome::Grpc(status)))
             }
             #[cfg(feature = "rules")]
             Held::Both(mut both) => both.iter_mut().for_each(Self::end),

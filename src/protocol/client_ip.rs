@@ -172,7 +172,9 @@ impl ClientIp {
     /// Whether a private peer sends forwarding headers that are not read, so that all the
     /// clients behind it look like one.
     pub(crate) fn overlooks_a_proxy(&self, request: &Parts) -> bool {
-        let Some(peer) = peer(&request.extensions).map(|peer| peer.to_canonical()) else {
+        let is_unix = is_unix(&request.extensions);
+        let local = is_unix.then_some(IpAddr::V4(Ipv4Addr::LOCALHOST));
+        let Some(peer) = peer(&request.extensions).map(|peer| peer.to_canonical()).or(local) else {
             return false;
         };
         let is_private = match peer {
@@ -188,7 +190,7 @@ impl ClientIp {
         let has = |name: &HeaderName| request.headers.contains_key(name);
         let is_read = || match &self.trust {
             Trust::Nobody => false,
-            Trust::Ranges(proxies) => proxies.contains(peer) && has(&self.header),
+            Trust::Ranges(proxies) => (is_unix || proxies.contains(peer)) && has(&self.header),
             Trust::Hops(_) => has(&self.header),
         };
         is_private && !is_read() && [X_FORWARDED_FOR, FORWARDED, X_REAL_IP].iter().any(has)

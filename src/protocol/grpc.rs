@@ -13,6 +13,7 @@ pub(crate) const DETAILS: HeaderName = HeaderName::from_static("grpc-status-deta
 pub(crate) const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 pub(crate) const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
+pub(crate) const CANCELLED: u8 = 1;
 pub(crate) const UNKNOWN: u8 = 2;
 pub(crate) const INVALID_ARGUMENT: u8 = 3;
 pub(crate) const RESOURCE_EXHAUSTED: u8 = 8;

@@ -5,6 +5,7 @@ mod body;
 mod client_ip;
 mod forwarded;
 pub(crate) mod grpc;
+mod grpc_web;
 pub(crate) mod quota_headers;
 mod reply;
 

@@ -49,6 +49,15 @@ impl<'a> Reply<'a> {
         refused(self.extensions.get())
     }
 
+    /// Also a handler's own refusal, which earns no refund but says nothing of load either.
+    pub(crate) fn any_refusal(&self) -> Option<Outcome> {
+        #[cfg(feature = "tonic")]
+        if let Some(status) = self.extensions.get::<tonic::Status>() {
+            return Rejection::find(status).map(outcome_of_refusal);
+        }
+        self.extensions.get().map(outcome_of_refusal)
+    }
+
     /// `None` for a gRPC call whose status is to come in the trailers.
     pub(crate) fn outcome(&self) -> Option<Outcome> {
         if let Some(refused) = self.refusal() {

@@ -67,7 +67,7 @@ pub(super) fn parse(file: &str, text: &str) -> Result<Rules, ConfigError> {
     let rules: Rules = toml::from_str(text).map_err(|error| {
         located(file, text, error.span().map_or(0, |span| span.start), error.message())
     })?;
-    match Compiled::new(&rules, None, &crate::Clock::default()) {
+    match Compiled::new(&rules, None, &crate::Clock::default(), &Default::default()) {
         Ok(_) => Ok(rules),
         Err(mistake) => Err(located(
             file,

@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 use http::request::Parts;
 use tower_layer::Layer;
 
-use super::compile::Compiled;
+use super::compile::{Compiled, priority};
 use super::paths::Matches;
 use super::sequence::{AnyWait, Tickets};
 use super::{Rules, file};
@@ -90,7 +90,7 @@ impl RulesLayer {
         let _one_at_a_time = reloading.lock().unwrap_or_else(PoisonError::into_inner);
         let old = current.load_full();
         let new = Arc::new(
-            Compiled::new(rules, Some(&old), &self.0.common.monitor.clock)
+            Compiled::new(rules, Some(&old), &self.0.common.monitor.clock, &self.0.common.options)
                 .map_err(|mistake| mistake.error)?,
         );
         current.store(new.clone());
@@ -142,7 +142,8 @@ impl Buildable for RulesLayer {
     fn build(common: Common<Parts>, site: Site, rules: Rules) -> Result<Self, ConfigError> {
         require(site.store.is_none(), "rules name their own store; use a [redis] table")?;
         let current = ArcSwap::from_pointee(
-            Compiled::new(&rules, None, &site.clock).map_err(|mistake| mistake.error)?,
+            Compiled::new(&rules, None, &site.clock, &common.options)
+                .map_err(|mistake| mistake.error)?,
         );
         let state =
             Arc::new(State { current, reloading: Mutex::default(), reloads: Default::default() });
@@ -176,7 +177,7 @@ struct Passage {
 /// A passage that is held up at a gate.
 pub struct RulesWait(Arc<Compiled>, Passage, AnyWait);
 
-impl RulesGate {
+impl RulesLayer {
     /// Goes on until a gate makes it wait, or all are passed.
     fn advance(
         &self,
@@ -211,7 +212,13 @@ impl RulesGate {
         if is_limiting && rule.is_some_and(|rule| rule.degrades) {
             refusal.rejection.tag.count(refusal.rejection.reason(), false);
             refusal.rejection.origin = Origin::Layer;
-            mark_degraded(head, refusal.rejection);
+            self.0
+                .common
+                .options
+                .observer
+                .iter()
+                .for_each(|observer| observer(&refusal.rejection, head));
+            mark_degraded(self, head, refusal.rejection);
             return Ok(());
         }
         std::mem::take(&mut passage.tickets).finish(outcome_of_refusal(&refusal.rejection));
@@ -232,6 +239,15 @@ impl Gate for RulesLayer {
         &self.0.common
     }
 
+    /// That waits for `enter`, where the rules' exemptions and priorities are known.
+    fn shed(&self, _: &Parts) -> Option<Refusal> {
+        None
+    }
+
+    fn let_pass(&self, head: &mut Parts) {
+        self.0.state.current.load().let_pass(head);
+    }
+
     fn enter(&self, head: &mut Parts, _: Option<Glance>) -> Entry<Tickets, RulesWait> {
         let (rules, common) = (self.0.state.current.load(), &self.0.common);
         if let Some(priority) = &common.options.priority {
@@ -242,11 +258,14 @@ impl Gate for RulesLayer {
             rules.let_pass(head);
         }
         upgrade_permit(head);
+        if let Some(refusal) = common.shed_by(|| gates.is_some().then(|| priority(head))) {
+            return Entry::Refused(refusal);
+        }
         let mut passage = Passage {
             ahead: gates.unwrap_or_else(Matches::new).into_iter(),
             tickets: Tickets::default(),
         };
-        match self.0.advance(&rules, &mut passage, head) {
+        match self.advance(&rules, &mut passage, head) {
             Ok(None) => Entry::Now(passage.tickets),
             Ok(Some(wait)) => {
                 Entry::Later(RulesWait(arc_swap::Guard::into_inner(rules), passage, wait))
@@ -264,9 +283,9 @@ impl Gate for RulesLayer {
         while let Some(wait) = next {
             match wait(head).await {
                 Ok(ticket) => passage.tickets.0.push(ticket),
-                Err(refusal) => self.0.turn_away(&rules, &mut passage, refusal, head)?,
+                Err(refusal) => self.turn_away(&rules, &mut passage, refusal, head)?,
             }
-            next = self.0.advance(&rules, &mut passage, head)?;
+            next = self.advance(&rules, &mut passage, head)?;
         }
         Ok(passage.tickets)
     }

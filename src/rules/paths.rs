@@ -146,7 +146,14 @@ impl Pattern {
             &routed[..]
         };
         let is_plain = is_tidy(path) || readings(path)[0][..] == *unslashed;
-        is_plain && Self::fits(&self.segments, &routed, |name, given| name == given)
+        // A router compares a path as it was sent, where `%68` is not `h`.
+        let is_needless = |escape: &str| {
+            let byte = escape.get(..2).and_then(|hex| u8::from_str_radix(hex, 16).ok());
+            byte.is_some_and(|byte| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte))
+        };
+        is_plain
+            && !path.split('%').skip(1).any(is_needless)
+            && Self::fits(&self.segments, &routed, |name, given| name == given)
     }
 
     /// If `path` matches: the value of the parameter `wanted`, or an empty one if there is none.

@@ -83,7 +83,7 @@ async fn slow_calls_and_time_outs_open_it() {
     let layer = CircuitBreakerLayer::new();
     let app = handlers().layer(layer.clone());
     status(&app, get("/").with("x-delay", "10")).await;
-    for _ in 0..20 {
+    for _ in 0..25 {
         let _ = timeout(ms(200), send(&app, get("/").with("x-delay", "9000"))).await;
     }
     assert_eq!(state(&layer), BreakerState::Open);
@@ -115,4 +115,73 @@ async fn sustained_limiting_opens_it_only_if_asked_and_only_for_that_key() {
         answered(&app, "a", "200", 30).await;
         assert_eq!(statuses(&app, [user("a"), user("b")]).await, expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn clients_that_hang_up_do_not_open_it_while_others_are_served() {
+    let layer = CircuitBreakerLayer::new();
+    let app = handlers().layer(layer.clone());
+    for _ in 0..20 {
+        assert_eq!(status(&app, get("/").with("x-delay", "2")).await, 200);
+        let stalled = (0..9).map(|_| send(&app, get("/").with("x-delay", "9000")));
+        assert!(timeout(ms(300), futures_util::future::join_all(stalled)).await.is_err());
+    }
+    assert_eq!(state(&layer), BreakerState::Closed);
+}
+
+#[tokio::test]
+async fn a_handlers_own_refusals_do_not_open_it() {
+    let budget = Budget::new(Quota::per_hour(1));
+    let refusal = budget.reserve("a", 2).await.unwrap_err();
+    let as_grpc = tonic::Status::from(refusal.clone());
+    let handler = async move |uri: http::Uri| match uri.path() {
+        "/grpc" => as_grpc.into_http(),
+        _ => axum::response::Response::from(refusal),
+    };
+    let app = Router::new().fallback(handler).layer(CircuitBreakerLayer::new());
+    assert_eq!(statuses(&app, ["/"; 30].map(get)).await, [429; 30]);
+    assert_eq!(statuses(&app, ["/grpc"; 30].map(get)).await, [200; 30]);
+}
+
+#[tokio::test]
+async fn a_grpc_web_status_is_read_from_the_last_frame_of_the_body() {
+    use base64::{Engine, engine::general_purpose::STANDARD};
+    let frame =
+        |flags: u8, text: &str| [&[flags, 0, 0, 0, text.len() as u8], text.as_bytes()].concat();
+    for kind in ["application/grpc-web+proto", "application/grpc-web-text"] {
+        for (code, piece, expected) in [
+            (0, 1, BreakerState::Closed),
+            (0, 99, BreakerState::Closed),
+            (14, 1, BreakerState::Open),
+            (14, 7, BreakerState::Open),
+        ] {
+            let frames =
+                [frame(0, "grpc-status:13\r\n"), frame(0x80, &format!("grpc-status: {code}\r\n"))];
+            let encode =
+                |frame| if kind.ends_with("text") { STANDARD.encode(frame).into() } else { frame };
+            let body: Vec<u8> = frames.map(encode).concat();
+            let pieces: Vec<_> = body.chunks(piece).map(<[u8]>::to_vec).collect();
+            let handler = async move || {
+                let pieces = futures_util::stream::iter(pieces.into_iter().map(Ok::<_, BoxError>));
+                ([("content-type", kind)], axum::body::Body::from_stream(pieces))
+            };
+            let layer = CircuitBreakerLayer::new();
+            let app = Router::new().fallback(handler).layer(layer.clone());
+            for _ in 0..30 {
+                axum::body::to_bytes(send(&app, get("/")).await.into_body(), 1_000).await.unwrap();
+            }
+            assert_eq!(state(&layer), expected, "{kind}: {code} in pieces of {piece}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_degraded_request_has_the_extensions_that_handlers_ask_for() {
+    let limit = Limit::new("a", Quota::per_hour(1)).metered();
+    let layer = RateLimitLayer::builder().limit(limit).expose_decision().degrade().build().unwrap();
+    let handler = async |_: axum::Extension<Meter>, _: axum::Extension<Decision>| "ok";
+    assert_eq!(
+        statuses(&Router::new().fallback(handler).layer(layer), ["/"; 3].map(get)).await,
+        [200; 3]
+    );
 }

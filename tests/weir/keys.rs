@@ -175,6 +175,14 @@ async fn a_proxy_on_a_unix_socket_is_trusted() {
     let via = |ip| vec![get("/").holding(peer.clone()).with("x-forwarded-for", ip)];
     assert_groups(Key::client_ip(["10.0.0.0/8"]).unwrap(), [via("192.0.2.1"), via("192.0.2.2")])
         .await;
+
+    // One that sends another header than the one that is read does not make its clients local.
+    let layer = RateLimitLayer::builder()
+        .limit(Limit::new("a", Quota::per_hour(0)))
+        .exempt_addresses(ClientIp::behind(["10.0.0.0/8"]).unwrap(), ["127.0.0.0/8"]);
+    let requests = [get("/"), get("/").with("x-real-ip", "192.0.2.1")];
+    let requests = requests.map(|request| request.holding(peer.clone()));
+    assert_eq!(statuses(&app(&layer.build().unwrap()), requests).await, [200, 429]);
 }
 
 #[tokio::test]

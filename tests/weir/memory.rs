@@ -35,6 +35,29 @@ fn a_million_keys_take_32_bytes_each_and_are_freed_by_any_traffic() {
 }
 
 #[test]
+fn a_key_takes_no_more_than_the_manual_says() {
+    use Algorithm::*;
+    let rows = [
+        (FixedWindow, 1, 33),
+        (AnchoredWindow, 1, 33),
+        (SlidingWindow, 1, 225),
+        (SlidingWindow, 12, 420),
+        (SlidingLog, 1, 225),
+        (SlidingLog, 9, 160 + 9 * 32),
+    ];
+    for (algorithm, hits, most) in rows {
+        let (limiter, clock) = manual(Quota::per_minute(100).algorithm(algorithm));
+        let before = heap::bytes();
+        for _ in 0..hits {
+            (0..200_000).for_each(|key| assert!(limiter.check(&key).is_allowed()));
+            clock.advance(secs(5));
+        }
+        let each = (heap::bytes() - before) / 200_000;
+        assert!(each <= most, "{algorithm:?} with {hits} hits: {each} bytes");
+    }
+}
+
+#[test]
 fn a_flood_stays_under_the_cap_and_frees_no_throttled_key() {
     // With a quota of 1, every key of the flood is exhausted too.
     for quota in [1, 5] {

@@ -263,3 +263,59 @@ async fn concurrency_breakers_fallbacks_and_degrading_work_together() {
         "too_large"
     );
 }
+
+#[tokio::test]
+async fn a_degraded_request_still_counts_under_the_other_rules() {
+    let app =
+        behind(&rate("quota = '2/h'\ndegrade = true\n[[rate]]\nname = 'hard'\nquota = '5/h'"));
+    assert_eq!(passing(&app, 20, || get("/")).await, 5);
+}
+
+#[tokio::test]
+async fn a_cost_that_cannot_be_read_is_too_large() {
+    let app = behind(&rate("quota = '100/h'\ncost_from = 'query:n'"));
+    for cost in [&format!("{}1000", "0".repeat(128)), "%091000", "1_000", "NaN", "1&n=1000"] {
+        assert_eq!(status(&app, get(&format!("/?n={cost}"))).await, 429, "{cost}");
+    }
+    assert_eq!(statuses(&app, ["/", "/?n=", "/?n=-5", "/?n=2.5"].map(get)).await, [200; 4]);
+    let app = behind(&rate("quota = '100/h'\ncost_from = 'cookie:n'"));
+    assert_eq!(status(&app, get("/").with("cookie", "n=1; n=1000")).await, 429);
+}
+
+#[tokio::test]
+async fn an_exemption_needs_the_method_and_path_that_a_router_would_match() {
+    let app = behind(&rate("quota = '0/s'\n[[exempt]]\nmethods = 'options'\npaths = '/health'"));
+    let requests = [("OPTIONS", "/health"), ("options", "/health"), ("OPTIONS", "/%68ealth")].map(
+        |(method, path)| Request::builder().method(method).uri(path).body(Body::empty()).unwrap(),
+    );
+    assert_eq!(statuses(&app, requests).await, [200, 429, 429]);
+}
+
+#[test]
+fn an_adaptive_limit_for_each_key_takes_no_total() {
+    let text = "[[concurrency]]\nname = 'a'\nkey = 'host'\nlimit = 'adaptive'\ntotal = 9";
+    assert!(text.parse::<Rules>().unwrap_err().to_string().contains("has no total"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_builders_closures_and_alert_reach_the_rules() {
+    let text = rate(
+        "quota = '0/s'\npaths = '/no'\n[[rate]]\nname = 'trial'\nquota = '0/s'\npaths = '/try'\nshadow = true\n\
+         [[breaker]]\nname = 'b'\n[[exempt]]\npaths = '/health'\n[[priority]]\nlevel = 'high'\npaths = '/pay'",
+    );
+    let (alert, (sender, refused)) = (Alert::new(), std::sync::mpsc::channel());
+    let layer = RulesLayer::builder(&rules(&text))
+        .alert(&alert)
+        .shed_while(&alert, Priority::Normal)
+        .classify(|_| adaptive::Signal::Served)
+        .on_refusal(move |rejection, _| sender.send(rejection.limit().to_owned()).unwrap());
+    let app = handlers().layer(layer.build().unwrap());
+    let failing = repeat_with(|| get("/").with("x-status", "500")).take(30);
+    assert_eq!(statuses(&app, failing).await, [500; 30]);
+    assert_eq!((status(&app, get("/try")).await, refused.try_recv()), (200, Ok("trial".into())));
+    for _ in 0..300 {
+        status(&app, get("/no")).await;
+        tokio::time::sleep(ms(10)).await;
+    }
+    assert_eq!(statuses(&app, ["/", "/health", "/pay"].map(get)).await, [429, 200, 200]);
+}

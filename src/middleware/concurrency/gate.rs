@@ -222,6 +222,10 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
         &self.0.common
     }
 
+    fn let_pass(&self, head: &mut R) {
+        upgrade_permit(head);
+    }
+
     #[inline(always)]
     fn wave_through(&self, head: &R) -> Result<ConcurrencyTicket, Option<Glance>> {
         if !self.0.is_blind || as_http(head).is_some_and(asks_for_upgrade) {

@@ -23,8 +23,7 @@ impl Compiled {
         let window = rule.window.map_or(Duration::from_nanos(defaults.window), |window| window.0);
         let slow_rate = rule.slow_rate.map_or(defaults.failure_rate, |rate| rate.0.share());
 
-        let mut builder =
-            CircuitBreakerLayer::builder().name(&rule.name).clock(self.site.clock.clone());
+        let mut builder = self.hooked(CircuitBreakerLayer::builder()).name(&rule.name);
         builder = builder.window(window, rule.min_calls.unwrap_or(defaults.min_calls));
         builder = set(builder, rule.head().key(&self.client)?, Builder::by);
         builder =

@@ -34,7 +34,11 @@ impl ConcurrencyRule {
             paths: if reads_paths { self.paths.clone() } else { Default::default() },
             limit: blank(self.limit),
             total: Some(blank(self.total.unwrap_or(Text(Size::Fixed(0))))),
-            queue: None,
+            // Each key's adaptive limiter has a queue of its own.
+            queue: self
+                .queue
+                .clone()
+                .filter(|_| !self.key.is_empty() && self.limit.0 == Size::Adaptive),
             plans: self
                 .plans
                 .as_ref()
@@ -56,13 +60,18 @@ impl Compiled {
             key.is_some() || rule.total.is_none(),
             "total is for a rule with a key; use limit alone",
         )?;
+        require(
+            rule.total.is_none() || rule.limit.0 != Size::Adaptive,
+            "an adaptive limit for each key has no total; put that in a rule of its own",
+        )?;
         require(adapts || rule.controller.is_none(), "controller needs limit = \"adaptive\"")?;
         require(
             rule.plan_by.is_some() == rule.plans.is_some()
                 && (rule.plans.is_none() || (key.is_some() && rule.limit.0 != Size::Adaptive)),
             "plans and plan_by go together, with a key and a limit that is a number",
         )?;
-        let mut builder = ConcurrencyLimitLayer::builder(total.and_then(Size::fixed))
+        let mut builder = self
+            .hooked(ConcurrencyLimitLayer::builder(total.and_then(Size::fixed)))
             .name(&rule.name)
             .priority(priority);
         builder = match rule.controller.or(adapts.then_some(Controller::Bbr)) {
@@ -94,7 +103,7 @@ impl Compiled {
         builder = set(builder, rule.weight, |builder, weight| builder.weight(move |_| weight));
         builder = when(builder, rule.release_at_head, Builder::release_at_head);
         builder = when(builder, rule.shadow, Builder::shadow_total);
-        Ok(set(builder.clock(self.site.clock.clone()), rule.queue.as_ref(), |builder, queue| {
+        Ok(set(builder, rule.queue.as_ref(), |builder, queue| {
             let Queue { length, max_wait, backlog_after, backlog_max_wait } = queue;
             let or_tenth =
                 |span: &Option<Text<Duration>>| span.map_or(max_wait.0 / 10, |span| span.0);

@@ -18,6 +18,9 @@ use super::values::{List, Text};
 use crate::clock::{Clock, nanos};
 use crate::decision::Priority;
 use crate::error::{ConfigError, require};
+use crate::middleware::builder::{Buildable, Builder};
+use crate::middleware::common::Options;
+use crate::middleware::gate::Gate;
 use crate::middleware::{
     CircuitBreakerLayer, ConcurrencyLimitLayer, PressureLayer, RateLimitLayer,
 };
@@ -65,7 +68,9 @@ pub(super) struct Compiled {
     /// Pressure, breakers, the rates, then concurrency limits: the order of a request's way.
     pub(super) gates: Vec<Box<dyn AnyGate>>,
     index: Index,
-    rates: Option<RateLimitLayer>,
+    /// The rate rules that refuse, and those that degrade.
+    rates: [Option<RateLimitLayer>; 2],
+    hooks: Options<Parts>,
     breakers: HashMap<String, CircuitBreakerLayer>,
     pools: HashMap<String, ConcurrencyLimitLayer>,
     pub(super) refusing: HashMap<String, Refusing>,
@@ -80,12 +85,17 @@ impl From<Level> for Priority {
 }
 
 /// The rules leave a request's priority in its extensions, where an application may put one too.
-fn priority(request: &Parts) -> Priority {
+pub(super) fn priority(request: &Parts) -> Priority {
     request.extensions.get().copied().unwrap_or_default()
 }
 
 impl Compiled {
-    pub(super) fn new(rules: &Rules, old: Option<&Self>, clock: &Clock) -> Result<Self, Mistake> {
+    pub(super) fn new(
+        rules: &Rules,
+        old: Option<&Self>,
+        clock: &Clock,
+        hooks: &Options<Parts>,
+    ) -> Result<Self, Mistake> {
         let count = rules.rate.len() + rules.concurrency.len() + rules.breaker.len();
         require(
             count > 0 || rules.pressure.is_some(),
@@ -102,7 +112,8 @@ impl Compiled {
             pressure: None,
             gates: Vec::new(),
             index: Index::default(),
-            rates: None,
+            rates: Default::default(),
+            hooks: hooks.for_inner_gates(),
             breakers: HashMap::new(),
             pools: HashMap::new(),
             refusing: HashMap::new(),
@@ -114,7 +125,8 @@ impl Compiled {
         for (index, rule) in rules.breaker.iter().enumerate() {
             compiled.add_breaker(rule, old).map_err(at("breaker", index))?;
         }
-        compiled.add_rates(rules, old)?;
+        compiled.add_rates(rules, old, false)?;
+        compiled.add_rates(rules, old, true)?;
         for (index, rule) in rules.concurrency.iter().enumerate() {
             compiled.add_concurrency(rule, old).map_err(at("concurrency", index))?;
         }
@@ -123,6 +135,12 @@ impl Compiled {
 
     pub(super) fn commit(&self) {
         self.commits.iter().for_each(|commit| commit());
+    }
+
+    /// Gives a rule's layer the closures of the layer that holds the rules.
+    fn hooked<L: Buildable<Request = Parts>>(&self, mut builder: Builder<L>) -> Builder<L> {
+        builder.options = self.hooks.for_inner_gates();
+        builder.clock(self.site.clock.clone())
     }
 
     fn add_gate(&mut self, gate: impl AnyGate + 'static, head: Option<&Head<'_>>) {
@@ -164,8 +182,7 @@ impl Compiled {
 
     fn add_pressure(&mut self, old: Option<&Self>) -> Result<(), ConfigError> {
         let Some(settings) = &self.rules.pressure else { return Ok(()) };
-        let mut builder =
-            PressureLayer::builder().clock(self.site.clock.clone()).priority(priority);
+        let mut builder = self.hooked(PressureLayer::builder()).priority(priority);
         builder = set(builder, settings.max_delay, |builder, delay| builder.max_delay(delay.0));
         builder = set(builder, settings.max_cpu, |builder, cpu| builder.max_cpu(cpu.0.share()));
         let kept = old
@@ -221,7 +238,7 @@ impl Compiled {
 
     /// Gives an exempt request the extensions that handlers may ask for.
     pub(super) fn let_pass(&self, request: &mut Parts) {
-        self.rates.iter().for_each(|rates| rates.let_pass(request));
+        self.rates.iter().flatten().for_each(|rates| rates.let_pass(request));
     }
 
     /// The gates that a request must pass, or `None` if it is exempt. It gets its priority on the way.
@@ -235,7 +252,11 @@ impl Compiled {
                 || favour.paths.0.iter().any(|pattern| pattern.0.is_exactly(request.uri.path())))
                 && favour.addresses.as_ref().is_none_or(is_within)
         };
-        let found = index.find(&request.method, request.uri.path());
+        let mut found = index.find(&request.method, request.uri.path());
+        // The index ignores letter case, but `options` is not the method `OPTIONS`.
+        found.retain(|_| {
+            !request.method.as_str().contains(|letter: char| letter.is_ascii_lowercase())
+        });
         match found.into_iter().map(|number| &favours[number as usize]).find(applies) {
             Some(Favour { priority: None, .. }) => return None,
             Some(Favour { priority: Some(priority), .. }) => {

@@ -1,4 +1,5 @@
-//! The `[[rate]]` tables, which together make one layer, so that all are charged or none is.
+//! The `[[rate]]` tables, which make one layer, so that all are charged or none is. Those that
+//! degrade make a second, as a request that they refuse goes on and must still count in the first.
 
 use std::sync::Arc;
 
@@ -6,6 +7,7 @@ use http::request::Parts;
 
 use super::{Compiled, MAX_RULES_ON_A_PATH, Mistake, at, priority, set, when};
 use crate::error::{ConfigError, require};
+use crate::key_value::ABSENT_TEXT;
 use crate::middleware::RateLimitLayer;
 use crate::policy::{Limit, Plans};
 use crate::protocol::QuotaHeaders;
@@ -43,6 +45,12 @@ impl RateRule {
     }
 }
 
+/// `None` for what a server might read as any number. Longer text may have been cut short.
+fn stated_cost(text: &str) -> Option<u64> {
+    let number = if text == ABSENT_TEXT { 0.0 } else { text.trim().parse::<f64>().ok()? };
+    (text.len() < 64 && !number.is_nan()).then_some(number.ceil() as u64)
+}
+
 impl Compiled {
     fn limit(&mut self, rule: &RateRule) -> Result<Limit, ConfigError> {
         self.register(&rule.head())?;
@@ -70,12 +78,10 @@ impl Compiled {
             .map(|source| source.0.key(&self.client, &rule.paths))
             .transpose()?;
         let stated = move |request: &Parts| {
-            let text = source.as_ref()?.text(request).unwrap_or_else(|| u64::MAX.to_string());
-            let digits = text.trim().trim_start_matches('+');
-            digits.parse::<f64>().ok().map(|cost| cost.ceil() as u64)
+            source.as_ref().map_or(Some(0), |source| stated_cost(&source.text(request)?))
         };
         if rule.cost.is_some() || rule.cost_from.is_some() {
-            limit = limit.cost(move |request| stated(request).unwrap_or(0).max(least));
+            limit = limit.cost(move |request| stated(request).unwrap_or(u64::MAX).max(least));
         }
         limit = (rule.keep_for.iter().flatten())
             .fold(limit, |limit, (level, share)| limit.keep_for((*level).into(), share.0.share()));
@@ -89,18 +95,31 @@ impl Compiled {
         Ok(when(limit, rule.hidden, Limit::hidden))
     }
 
-    pub(super) fn add_rates(&mut self, rules: &Rules, old: Option<&Self>) -> Result<(), Mistake> {
+    pub(super) fn add_rates(
+        &mut self,
+        rules: &Rules,
+        old: Option<&Self>,
+        degrading: bool,
+    ) -> Result<(), Mistake> {
         let mut limits = Vec::new();
         for (number, rule) in rules.rate.iter().enumerate() {
-            limits.push((rule, number, self.limit(rule).map_err(at("rate", number))?));
+            if (rule.degrade == Some(true)) == degrading {
+                limits.push((rule, self.limit(rule).map_err(at("rate", number))?));
+            }
         }
+        if limits.is_empty() {
+            return Ok(());
+        }
+        let old = old
+            .and_then(|old| old.rates[usize::from(degrading)].as_ref())
+            .map(RateLimitLayer::stack);
         // Old and new rules decide side by side for a moment, and must lock limits in one order.
         limits.sort_by_key(|(rule, ..)| &rule.name);
         let (mut builder, mut index) = (
-            RateLimitLayer::builder().site(self.site.clone()).priority(priority),
+            self.hooked(RateLimitLayer::builder()).site(self.site.clone()).priority(priority),
             Index::default(),
         );
-        for (rule, _, limit) in limits {
+        for (rule, limit) in limits {
             index.add(&rule.methods, &rule.paths);
             builder = builder.limit(limit);
         }
@@ -110,21 +129,19 @@ impl Compiled {
             "over 64 rate rules can apply to one path; merge some, or narrow their paths",
         )
         .map_err(at("rate", 0))?;
-        if rules.rate.is_empty() {
-            return Ok(());
-        }
 
-        builder = when(builder, rules.expose_decision, |builder| builder.expose_decision())
-            .headers(match rules.headers {
+        let exposes_decision = rules.expose_decision.filter(|_| self.rates[0].is_none());
+        builder = when(builder, exposes_decision, |builder| builder.expose_decision()).headers(
+            match rules.headers {
                 None | Some(Headers::Ietf) => QuotaHeaders::Ietf,
                 Some(Headers::IetfDraft12) => QuotaHeaders::IetfDraft12,
                 Some(Headers::Legacy) => QuotaHeaders::Legacy,
                 Some(Headers::None) => QuotaHeaders::None,
-            });
+            },
+        );
         builder.settings.lineage.selector =
             Some(Arc::new(move |request: &Parts| index.find(&request.method, request.uri.path())));
-        builder.settings.lineage.predecessor =
-            old.and_then(|old| old.rates.as_ref()).map(RateLimitLayer::stack);
+        builder.settings.lineage.predecessor = old.clone();
         let layer = builder.build().map_err(|error| {
             let is_named =
                 |rule: &RateRule| error.to_string().starts_with(&format!("limit {:?}:", rule.name));
@@ -134,14 +151,11 @@ impl Compiled {
                 error,
             }
         })?;
-        let (stack, predecessor) = (
-            layer.stack(),
-            old.and_then(|old| old.rates.as_ref()).map(|old| Arc::downgrade(&old.stack())),
-        );
+        let (stack, predecessor) = (layer.stack(), old.as_ref().map(Arc::downgrade));
         self.commits.push(Box::new(move || {
             predecessor.iter().filter_map(|old| old.upgrade()).for_each(|old| stack.take_over(&old))
         }));
-        self.rates = Some(layer.clone());
+        self.rates[usize::from(degrading)] = Some(layer.clone());
         self.add_gate(layer, None);
         Ok(())
     }
