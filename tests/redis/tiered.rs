@@ -119,6 +119,9 @@ fn overloaded_nodes_admit_what_one_limiter_would_as_nodes_join_and_die() {
 fn nodes_under_the_quota_refuse_nothing_while_load_shifts() {
     for algorithm in [Algorithm::TokenBucket, Algorithm::FixedWindow] {
         let mut fleet = Fleet::new(Quota::per_second(RATE).algorithm(algorithm));
+        // The worst time for a shift is just before a window ends, with leases that will go unused.
+        let past = std::time::UNIX_EPOCH.elapsed().unwrap().subsec_millis();
+        std::thread::sleep(ms(u64::from(1_900 - past) % 1_000));
         let run = fleet.offer(
             RATE * 9 / 10,
             [[1, 1, 1, 1, 0], [27, 1, 1, 1, 0], [0, 1, 1, 27, 1]].map(weights),

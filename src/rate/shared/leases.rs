@@ -45,8 +45,8 @@ impl SharedLimit {
             && self.account.ledger.ban() == 0
             && charge.floor == 0
             && terms.max_wait == 0
-            && // A hit charged late would keep a log from giving the share of its quota that it promises.
-!matches!(terms.rate.shape, Shape::Log { .. })
+            // A hit charged late would keep a log from giving the share that it promises.
+            && !matches!(terms.rate.shape, Shape::Log { .. })
             && terms.rate.capacity / MIN_BURST >= charge.cost.max(1)
     }
 
@@ -97,8 +97,12 @@ impl SharedLimit {
         if lease.is_settling || self.link.is_down() {
             return None;
         }
+        // What is held past the end of a window is only kept from the other nodes.
+        let is_window = matches!(lease.terms.rate.shape, Shape::Window(_));
+        let window_left = lease.standing.fresh_at.checked_sub(now).filter(|_| is_window);
+        let ahead = window_left.unwrap_or(u64::MAX).min(ticks * nanos(TICK));
+        let target = (lease.demand as f64 * ahead as f64 / nanos(TICK) as f64).ceil() as u64;
         // A lease that is out of date may have been written off, or be of a window that is over.
-        let target = lease.demand.saturating_mul(ticks);
         let kept = if now < lease.valid_until { lease.balance.min(target) } else { 0 };
         let (returned, rate) = (lease.balance - kept, lease.terms.rate);
         (lease.balance, lease.is_settling, lease.round) = (kept, true, lease.round.wrapping_add(1));
