@@ -42,7 +42,13 @@ fn located(file: &str, text: &str, offset: usize, problem: &str) -> ConfigError 
         .map(str::trim)
         .filter(is_bare_key)
         .map_or(String::new(), |key| format!(" `{key}`:"));
-    ConfigError::new(format!("{file}:{}:{key} {problem}", before.matches('\n').count() + 1))
+    let odd_space = line.chars().find(|c| !c.is_ascii() && (c.is_whitespace() || *c == '\u{200b}'));
+    let hint = match odd_space {
+        Some(space) => format!("; the line has an unusual space, U+{:04X}", u32::from(space)),
+        None if line.starts_with("```") => "; remove the Markdown fence".into(),
+        None => String::new(),
+    };
+    ConfigError::new(format!("{file}:{}:{key} {problem}{hint}", before.matches('\n').count() + 1))
 }
 
 /// Where the mistake's table has the key that its message names first, or else where it begins.

@@ -319,3 +319,10 @@ async fn the_builders_closures_and_alert_reach_the_rules() {
     }
     assert_eq!(statuses(&app, ["/", "/health", "/pay"].map(get)).await, [429, 200, 200]);
 }
+
+#[test]
+fn what_pasting_leaves_behind_is_named() {
+    for (text, words) in [("headers =\u{a0}'ietf'", "U+00A0"), ("```toml\n", "Markdown fence")] {
+        assert!(text.parse::<Rules>().unwrap_err().to_string().contains(words), "{text}");
+    }
+}
