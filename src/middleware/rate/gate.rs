@@ -1,0 +1,210 @@
+//! The rate limit as a gate.
+
+use std::sync::Arc;
+
+use smallvec::smallvec;
+
+use super::ticket::{Paid, RateTicket};
+use super::{RateGate, RateLimitLayer};
+use crate::clock::{FOREVER, SECOND};
+use crate::key_value::KeyWriter;
+use crate::middleware::blocking::Reserve;
+use crate::middleware::common::Common;
+use crate::middleware::gate::{Entry, Gate, Glance, Refusal};
+use crate::policy::Given;
+use crate::protocol::{as_http, as_http_mut, grpc};
+use crate::rate::{Charges, Meter, Step, Waiting};
+use crate::rejection::Rejection;
+use crate::store::{Charge, Patience};
+
+/// Why a request is not decided yet.
+pub struct RateWait(Option<Waiting>);
+
+fn patience<R: 'static>(head: &R) -> Patience {
+    let timeout = as_http(head).and_then(|head| grpc::timeout(&head.headers));
+    timeout.map_or(Patience::OF_QUOTA, Patience::AtMost)
+}
+
+impl<R: Send + 'static> RateLimitLayer<R> {
+    #[cfg(feature = "rules")]
+    pub(crate) fn stack(&self) -> Arc<crate::rate::Stack> {
+        self.0.policy.stack.clone()
+    }
+
+    #[inline]
+    fn decide(&self, head: &mut R) -> Entry<RateTicket<R>, RateWait> {
+        let RateGate { policy, common, .. } = &*self.0;
+        let (given, mut charges) = (Given::alone(common.priority(head)), Charges::new());
+        match policy.charges(head, given, &mut charges) {
+            Ok(()) => self.charge(head, charges, policy.stack.clock.now()),
+            Err(rejection) => Entry::Refused(rejection.into()),
+        }
+    }
+
+    #[inline]
+    fn charge(
+        &self,
+        head: &mut R,
+        mut charges: Charges,
+        now: u64,
+    ) -> Entry<RateTicket<R>, RateWait> {
+        let policy = &self.0.policy;
+        match policy.stack.decide(&mut charges, patience(head), now) {
+            Step::Admitted => Entry::Now(self.admit(head, charges, now, 0)),
+            Step::Refused(rejection) => {
+                Entry::Refused(self.refusal(head, &charges, rejection, now))
+            }
+            Step::Queued(place) => {
+                let waiting = Waiting::new(&policy.stack, charges, place, patience(head), now);
+                Entry::Later(RateWait(Some(waiting)))
+            }
+        }
+    }
+
+    #[inline]
+    fn admit(&self, head: &mut R, mut charges: Charges, now: u64, waited: u64) -> RateTicket<R> {
+        let meter =
+            if self.0.is_plain { None } else { self.report(head, &mut charges, now, waited) };
+        self.ticket(charges, meter, now)
+    }
+
+    #[inline]
+    fn ticket(&self, charges: Charges, meter: Option<Meter>, now: u64) -> RateTicket<R> {
+        let watches = if self.0.policy.adapts {
+            self.0.policy.stopwatches(&charges, now)
+        } else {
+            Vec::new()
+        };
+        RateTicket {
+            gate: self.0.clone(),
+            paid: Paid::Itemised(Box::new((charges, meter, watches))),
+            now,
+        }
+    }
+
+    /// Asks the shadow limits, and leaves on the request what the handler asked for.
+    fn report(&self, head: &mut R, charges: &mut [Charge], now: u64, waited: u64) -> Option<Meter> {
+        let RateGate { policy, common, exposes_decision, .. } = &*self.0;
+        policy.stack.shadow(charges, now, |rejection| common.refused_in_shadow(rejection, head));
+        let extensions = &mut as_http_mut(head)?.extensions;
+        // A decision that no limit had a part in does not replace a real one.
+        if *exposes_decision
+            && (!charges.is_empty() || extensions.get::<crate::Decision>().is_none())
+        {
+            extensions.insert(policy.stack.decision(charges, now, waited));
+        }
+        let meter =
+            policy.is_metered.then(|| Meter::new(&policy.stack, charges, extensions.remove()))?;
+        extensions.insert(meter.clone());
+        Some(meter)
+    }
+
+    fn refusal(&self, head: &R, charges: &[Charge], rejection: Rejection, now: u64) -> Refusal {
+        let RateGate { policy, headers, .. } = &*self.0;
+        let mut refusal = Refusal::from(rejection);
+        if as_http(head).is_some() {
+            policy.advise(charges, head);
+            let items = policy.header_items(charges);
+            headers.write(&mut refusal.headers, items, now, Some(&refusal.rejection));
+        }
+        refusal
+    }
+}
+
+impl<R: Send + 'static> Gate for RateLimitLayer<R> {
+    type Head = R;
+    type Transport = R;
+    type Ticket = RateTicket<R>;
+    type Wait = RateWait;
+
+    #[inline(always)]
+    fn common(&self) -> &Common<R> {
+        &self.0.common
+    }
+
+    fn let_pass(&self, head: &mut R) {
+        if !self.0.is_plain {
+            self.report(head, &mut [], 0, 0);
+        }
+    }
+
+    #[inline(always)]
+    fn wave_through(&self, head: &R) -> Result<RateTicket<R>, Option<Glance>> {
+        let RateGate { policy, common, is_plain, .. } = &*self.0;
+        let (account, key) = policy.lone_limit().filter(|_| *is_plain).ok_or(None)?;
+        if common.is_exempt(head) {
+            return Err(None);
+        }
+        let now = policy.stack.clock.now();
+        let key = match key {
+            Some(key) => key.of(head, KeyWriter::new()).map_err(|_| None)?,
+            None => 0,
+        };
+        let standing = account.ledger.try_charge(key, 1, now).ok_or(Some(Glance { key, now }))?;
+        Ok(RateTicket { gate: self.0.clone(), paid: Paid::One { key, standing }, now })
+    }
+
+    #[inline]
+    fn enter(&self, head: &mut R, glance: Option<Glance>) -> Entry<RateTicket<R>, RateWait> {
+        if let Some(Glance { key, now }) = glance {
+            self.charge(head, smallvec![Charge::new(key, 1, None)], now)
+        } else if self.0.common.is_exempt(head) {
+            Entry::Now(self.admit(head, Charges::new(), 0, 0))
+        } else if self.0.policy.looks_up {
+            Entry::Later(RateWait(None))
+        } else {
+            self.decide(head)
+        }
+    }
+
+    async fn wait(&self, mut wait: RateWait, head: &mut R) -> Result<RateTicket<R>, Refusal> {
+        let policy = &self.0.policy;
+        let waiting = loop {
+            if let Some(waiting) = wait.0 {
+                break waiting;
+            }
+            policy.look_up(head).await;
+            wait = match self.decide(head) {
+                Entry::Now(ticket) => return Ok(ticket),
+                Entry::Refused(refusal) => return Err(refusal),
+                Entry::Later(wait) => wait,
+            };
+        };
+        let arrived = waiting.arrived;
+        let (charges, result) = waiting.finish().await;
+        let now = policy.stack.clock.now();
+        match result {
+            Ok(()) => Ok(self.admit(head, charges, now, now.saturating_sub(arrived))),
+            Err(rejection) => Err(self.refusal(head, &charges, rejection, now)),
+        }
+    }
+}
+
+impl<R: Send + 'static> Reserve for RateLimitLayer<R> {
+    fn try_reserve(&self) -> Option<RateTicket<R>> {
+        let policy = &self.0.policy;
+        let (mut charges, now) = (policy.blind_charges()?, policy.stack.clock.now());
+        let in_memory = Some(&policy.stack).filter(|stack| stack.remote.is_none())?;
+        let step = in_memory.decide(&mut charges, Patience::Exactly(0), now);
+        matches!(step, Step::Admitted).then(|| self.ticket(charges, None, now))
+    }
+
+    async fn reserve(self) -> RateTicket<R> {
+        let stack = &self.0.policy.stack;
+        loop {
+            let charges = self.0.policy.blind_charges().unwrap_or_default();
+            let wait = match stack.acquire(charges, Patience::Exactly(FOREVER)).await {
+                Ok((charges, _)) => {
+                    return self.ticket(charges, None, stack.clock.now());
+                }
+                // A full line, a ban, or a quota of zero that may yet be raised.
+                Err(rejection) => {
+                    rejection.retry_after.unwrap_or(SECOND).clamp(SECOND / 100, SECOND)
+                }
+            };
+            stack.clock.sleep_until(stack.clock.now() + wait).await;
+        }
+    }
+}
+
+opaque_debug!(RateWait);
