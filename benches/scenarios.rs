@@ -1,6 +1,7 @@
 //! Every overload scenario, with ten seeds each, on a manual clock.
 //!
-//! `cargo bench --bench scenarios [workers...]`; by default 16, 100 and 1,000.
+//! `cargo bench --bench scenarios [workers...] [words of a row...]`; by default all rows, with 16,
+//! 100 and 1,000 workers.
 #![allow(dead_code, reason = "the tests use the rest")]
 
 #[path = "../tests/weir/overload/scenarios.rs"]
@@ -29,6 +30,9 @@ fn main() {
     all.extend(
         (0..12).map(|_| scenarios::drawn(&mut rng, sizes.iter().copied().max().unwrap_or(16))),
     );
+    let is_word = |argument: &String| argument.starts_with(char::is_alphabetic);
+    let words: Vec<_> = std::env::args().skip(1).filter(is_word).collect();
+    all.retain(|scenario| words.is_empty() || words.iter().any(|word| scenario.row.contains(word)));
     all.sort_by_key(|scenario| scenario.row);
 
     println!("Seed {seed}. Figures are the worst of {SEEDS} runs; a row holds if nine pass.\n");

@@ -6,7 +6,7 @@
 
 use super::round::Round;
 
-/// A trial is judged after this many replies.
+/// A trial is judged after this many replies, or twice the limit if that is more.
 const TRIAL_LENGTH: f64 = 100.0;
 
 #[derive(Debug, Default)]
@@ -25,6 +25,7 @@ pub(super) struct Errors {
 struct Trial {
     /// The share that failed before it.
     before: f64,
+    length: f64,
     replies: f64,
     failures: f64,
 }
@@ -42,7 +43,7 @@ impl Errors {
     pub(super) fn on_reply(&mut self, failed: bool) -> bool {
         let Some(trial) = &mut self.trial else { return false };
         (trial.replies, trial.failures) = (trial.replies + 1.0, trial.failures + f64::from(failed));
-        let Some(trial) = self.trial.take_if(|trial| trial.replies >= TRIAL_LENGTH) else {
+        let Some(trial) = self.trial.take_if(|trial| trial.replies >= trial.length) else {
             return false;
         };
         let after = trial.failures / trial.replies;
@@ -75,7 +76,9 @@ impl Errors {
         let cut = if self.cuts <= 2 { edge } else { edge.min(0.7 * before) }.max(1.0);
         self.ceiling = Some((cut.max(if self.cuts <= 2 { 0.0 } else { 0.95 * edge }), 0));
         if self.cuts > 2 {
-            self.trial = Some(Trial { before: self.failed_before, replies: 0.0, failures: 0.0 });
+            let length = TRIAL_LENGTH.max(2.0 * cut);
+            self.trial =
+                Some(Trial { before: self.failed_before, length, replies: 0.0, failures: 0.0 });
         }
         Some(cut)
     }

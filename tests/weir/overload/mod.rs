@@ -43,6 +43,14 @@ fn scenarios_drawn_at_random_hold() {
 }
 
 #[test]
+fn a_large_service_that_fails_fast_is_not_taken_for_a_broken_one() {
+    let mut scenario = steady(1_000, Shape::Even, 3.0);
+    (scenario.setting.fails_fast, scenario.setting.spans) = (true, vec![(80.0, 120.0)]);
+    let figures = scenario.run(0);
+    assert!(figures.failed < 0.05, "{figures:?}");
+}
+
+#[test]
 fn the_baseline_does_not_creep_under_any_latency_controller() {
     let mut scenario = long_run(20, Shape::Even, 6_000.0);
     assert!(scenario.run(0).holds);
