@@ -1,6 +1,6 @@
 //! Each feature on small and large inputs, beside its simplest case.
 //!
-//! `cargo bench --bench features [algorithms] [keys] [limits] [queues] [layers] [rules] [client]`
+//! `cargo bench --bench features [algorithms] [keys] [limits] [queues] [layers] [tonic] [rules] [client]`
 
 mod support;
 
@@ -203,6 +203,37 @@ fn layers() {
     );
 }
 
+/// A whole unary call to a generated tonic service, without a socket.
+fn tonic() {
+    fn calls<'a>(
+        service: impl Service<Request<Body>, Response = Response<impl http_body::Body>> + Clone + 'a,
+    ) -> Side<'a> {
+        let check = |peer: &IpAddr| {
+            let mut request = request_from(*peer).map(|_| Body::from(&[0_u8; 5][..]));
+            *request.uri_mut() = http::Uri::from_static("/grpc.health.v1.Health/Check");
+            request
+                .headers_mut()
+                .insert("content-type", http::HeaderValue::from_static("application/grpc"));
+            request
+        };
+        let inputs = draws(&addresses(10_000), 30_000);
+        Box::new(move || drive(&service, &inputs, check, StatusCode::OK))
+    }
+    let health = || tonic_health::server::health_reporter().1;
+    table(
+        "Bare tonic service",
+        [
+            ("", calls(health())),
+            ("... behind a rate limit", calls(rates([limit("a")]).layer(health()))),
+            (
+                "... behind a concurrency limit",
+                calls(ConcurrencyLimitLayer::new(64).layer(health())),
+            ),
+            ("... refused", calls(RateLimitLayer::new(Quota::per_hour(1)).layer(health()))),
+        ],
+    );
+}
+
 /// Keeps `depth` waiting, and times the oldest leaving and another joining.
 fn churn<'a, F: Future + 'a>(depth: usize, mut join: impl FnMut() -> F + 'a) -> Side<'a> {
     let mut start = move || {
@@ -326,11 +357,12 @@ fn client() {
 fn main() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let _timers = runtime.enter();
-    let groups: [(&str, fn()); 7] = [
+    let groups: [(&str, fn()); 8] = [
         ("algorithms", algorithms),
         ("keys", keys),
         ("limits", limits),
         ("layers", layers),
+        ("tonic", tonic),
         ("queues", queues),
         ("rules", rules),
         ("client", client),

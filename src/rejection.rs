@@ -84,7 +84,9 @@ impl Reason {
             Self::BreakerOpen => "the service is failing, and is left alone for a while",
             Self::Unavailable => "the limit cannot be checked",
             Self::BadRequest => "the request has no usable key",
-            Self::Misconfigured => "the limiter is set up wrongly",
+            Self::Misconfigured => {
+                "the limiter is set up wrongly; the server's tracing log has the cause"
+            }
         }
     }
 

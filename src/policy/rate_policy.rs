@@ -113,6 +113,10 @@ impl<R: 'static> Rule<R> {
             bounds.max_keys = bounds.max_keys.min(1);
         }
         let (chooser, named, otherwise) = plans.into_parts()?;
+        require(
+            keyed || named.is_empty(),
+            "plans only choose the quota, so all callers would share one budget; give the limit a key",
+        )?;
         let home = otherwise.terms()?;
         require(
             least.is_none_or(|floor| {

@@ -92,3 +92,11 @@ fn bad_concurrency_limits() {
 fn the_one_line_constructors_panic_with_the_same_message() {
     let _ = RateLimitLayer::new(Quota::new(1, Duration::ZERO));
 }
+
+#[test]
+fn named_plans_need_a_key() {
+    let plans = Plans::by(Key::header("x-api-key")).plan("pro", Quota::per_hour(9));
+    let limit = Limit::new("a", plans.otherwise(Quota::per_hour(1)));
+    let error = RateLimitLayer::builder().limit(limit).build().unwrap_err();
+    assert!(error.to_string().contains("give the limit a key"));
+}
