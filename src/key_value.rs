@@ -181,7 +181,7 @@ pub(crate) fn fingerprint(value: &(impl KeyValue + ?Sized)) -> u64 {
 }
 
 impl KeyValue for [u8] {
-    #[inline]
+    #[inline(always)]
     fn write(&self, key: &mut KeyWriter) {
         key.bytes(self);
     }
@@ -194,7 +194,7 @@ impl<const N: usize> KeyValue for [u8; N] {
 }
 
 impl KeyValue for u128 {
-    #[inline]
+    #[inline(always)]
     fn write(&self, key: &mut KeyWriter) {
         key.show(self);
         match u64::try_from(*self) {
@@ -208,7 +208,7 @@ impl KeyValue for u128 {
 }
 
 impl KeyValue for i128 {
-    #[inline]
+    #[inline(always)]
     fn write(&self, key: &mut KeyWriter) {
         if *self < 0 {
             key.show("-");
@@ -219,7 +219,7 @@ impl KeyValue for i128 {
 }
 
 impl KeyValue for IpAddr {
-    #[inline]
+    #[inline(always)]
     fn write(&self, key: &mut KeyWriter) {
         key.address(*self, DEFAULT_IPV6_PREFIX);
     }
@@ -252,7 +252,7 @@ impl<T: KeyValue + ToOwned + ?Sized> KeyValue for Cow<'_, T> {
 macro_rules! written_as {
     ($($($type:ty),+ => |$value:ident| $same:expr;)+) => {$($(
         impl KeyValue for $type {
-            #[inline]
+            #[inline(always)]
             fn write(&self, key: &mut KeyWriter) {
                 let $value = self;
                 $same.write(key);
@@ -272,7 +272,7 @@ written_as! {
 macro_rules! pointers {
     ($($pointer:ty),+) => {$(
         impl<T: KeyValue + ?Sized> KeyValue for $pointer {
-            #[inline]
+            #[inline(always)]
             fn write(&self, key: &mut KeyWriter) {
                 (**self).write(key);
             }
@@ -290,7 +290,7 @@ impl KeyValue for () {
 macro_rules! tuples {
     ($(($($part:ident $index:tt),+))+) => {$(
         impl<$($part: KeyValue),+> KeyValue for ($($part,)+) {
-            #[inline]
+            #[inline(always)]
             fn write(&self, key: &mut KeyWriter) {
                 $(self.$index.write(key);)+
             }
