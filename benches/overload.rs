@@ -148,7 +148,9 @@ fn behind_workers() -> Vec<(&'static str, Run, f64)> {
             adaptive.snapshot().limits[0].limit
         }));
         let (goodput, p99) = run.figures(TIMES.1, TIMES.2);
-        println!("| {name} | {:.1}% | {:.2}x |", 100.0 * goodput / capacity, p99 / unloaded);
+        let p99 =
+            if p99.is_nan() { "none served".into() } else { format!("{:.2}x", p99 / unloaded) };
+        println!("| {name} | {:.1}% | {p99} |", 100.0 * goodput / capacity);
         (name, run, capacity)
     };
     sides.map(run).into()

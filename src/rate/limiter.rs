@@ -86,7 +86,8 @@ impl RateLimiter {
     /// Charges `cost` if all of it fits now.
     #[inline(always)]
     pub fn check_n(&self, key: &(impl KeyValue + ?Sized), cost: u64) -> Decision {
-        let (now, key) = (self.stack.clock.now(), fingerprint(key));
+        // In this order the hash is worked out while the clock is read.
+        let (key, now) = (fingerprint(key), self.stack.clock.now());
         if self.account.quota.is_home()
             && let Some(standing) = self.account.ledger.try_charge(key, cost, now)
         {
