@@ -1,4 +1,4 @@
-//! What an adaptive limit with default settings must do. docs/overload.md has the table.
+//! What an adaptive limit with default settings must do. docs/performance.md has the table.
 
 use std::time::Duration;
 
