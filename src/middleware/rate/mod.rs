@@ -83,7 +83,7 @@ impl RateLimitLayer {
     }
 
     /// For a service whose requests are `R` and not HTTP. It refuses with a
-    /// [`BoxError`](crate::BoxError) that downcasts to [`Rejection`].
+    /// [`BoxError`](crate::BoxError) that downcasts to [`Rejection`](crate::Rejection).
     pub fn builder_for<R: 'static>() -> Builder<RateLimitLayer<R>> {
         Builder::new(RateSettings::default())
     }
