@@ -86,9 +86,12 @@ impl Bbr {
     fn next_round(&mut self, now: f64) {
         let base = self.base.unwrap_or_default();
         // A probe's error stays in the baseline for long, so it takes more care.
-        let care = if matches!(self.phase, Phase::Probing { .. }) { 60.0 } else { 40.0 };
+        let is_probe = matches!(self.phase, Phase::Probing { .. });
+        let care = if is_probe { 60.0 } else { 40.0 };
         let requests =
             self.base.map_or(FEW, |base| (FEW + care * base.spread().powi(2)).min(6.0 * care));
+        // A probe's span goes by while the queue drains, so a large service must ask for its due.
+        let requests = if is_probe { requests.max(0.5 * self.limit) } else { requests };
         let span = if self.is_open() { 2.0 } else { 1.0 } * base.mean;
         self.round = Round::new(now, requests.min(FEW.max(16.0 * self.limit)), span);
     }
