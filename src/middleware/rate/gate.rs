@@ -1,7 +1,5 @@
 //! The rate limit as a gate.
 
-use std::sync::Arc;
-
 use smallvec::smallvec;
 
 use super::ticket::{Paid, RateTicket};
@@ -27,7 +25,7 @@ fn patience<R: 'static>(head: &R) -> Patience {
 
 impl<R: Send + 'static> RateLimitLayer<R> {
     #[cfg(feature = "rules")]
-    pub(crate) fn stack(&self) -> Arc<crate::rate::Stack> {
+    pub(crate) fn stack(&self) -> std::sync::Arc<crate::rate::Stack> {
         self.0.policy.stack.clone()
     }
 
