@@ -22,6 +22,9 @@ use crate::store::Site;
 /// It opens when half of at least 20 calls in 10 seconds have [failed](crate::Outcome::signal) or
 /// timed out. After 5 seconds it lets 3 probes through, and closes if all of them succeed.
 ///
+/// Put time-outs inside it. One outside looks like a client that hangs up, so without a key it
+/// counts only after a second in which nothing was served.
+///
 /// ```
 /// # use tower_weir::*;
 /// let for_each_host = CircuitBreakerLayer::keyed(Key::host()).outbound();

@@ -150,16 +150,15 @@ impl Link {
     /// Turns away requests that have waited here for a whole time-out, as in a flood.
     pub(super) fn return_overdue_letters(&self) {
         let oldest = self.clock.now().saturating_sub(nanos(self.settings.timeout));
-        let is_overdue = |letter: &Letter| matches!(letter.recipient, Recipient::Waiter(_, posted_at) if posted_at < oldest);
-        loop {
-            let mut outbox = self.outbox.lock();
-            let is_overdue = outbox.letters.front().is_some_and(is_overdue);
-            let Some(letter) = is_overdue.then(|| outbox.letters.pop_front()).flatten() else {
-                return;
-            };
-            drop(outbox);
-            letter.recipient.fail(Failure::NotSent);
-        }
+        let is_overdue = |letter: &&Letter| match letter.recipient {
+            Recipient::Waiter(_, posted_at) => posted_at < oldest,
+            _ => false,
+        };
+        let mut outbox = self.outbox.lock();
+        let count = outbox.letters.iter().take_while(is_overdue).count();
+        let overdue: Vec<_> = outbox.letters.drain(..count).collect();
+        drop(outbox);
+        overdue.into_iter().for_each(|letter| letter.recipient.fail(Failure::NotSent));
     }
 
     /// How many nodes use the namespace, as last counted.
@@ -194,9 +193,9 @@ impl Link {
         }
     }
 
-    /// False if it was not sent, as Redis is down.
-    pub(crate) fn post(self: &Arc<Self>, operation: Operation) -> bool {
-        self.send(operation, Recipient::Nobody).is_some()
+    /// The operation is dropped if Redis is down.
+    pub(crate) fn post(self: &Arc<Self>, operation: Operation) {
+        self.send(operation, Recipient::Nobody);
     }
 
     /// Calls `if_unsent`, now or later, if Redis never sees the operation.

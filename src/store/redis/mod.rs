@@ -126,7 +126,8 @@ impl RedisStore {
         Self(Link::new(settings).into())
     }
 
-    /// How long a request waits for Redis, connecting included; 100 ms by default.
+    /// How long connecting and each call may take; 100 ms by default. A request that arrives during
+    /// a slow call waits for that first, so up to twice as long.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         self.with(|settings| settings.timeout = timeout)
