@@ -39,21 +39,29 @@ pub struct Bbr {
 
 #[derive(Clone, Copy, Debug)]
 enum Phase {
-    Open {
-        backlogs: u32,
-    },
-    Limiting {
-        rounds: u32,
-        too_slow: u32,
-        unloaded: u32,
-        good_limit: f64,
-    },
-    /// With the latency before it, and the service's throughput when it is busy.
-    Probing {
-        before: f64,
-        capacity: f64,
-        resume_at: Option<f64>,
-    },
+    Open { backlogs: u32 },
+    Limiting(Course),
+    Probing(Probe),
+}
+
+/// How the rounds since the last probe went.
+#[derive(Clone, Copy, Debug)]
+struct Course {
+    rounds_to_probe: f64,
+    /// Rounds in a row that were too slow for chance.
+    too_slow: u32,
+    /// Rounds in a row under the target latency; negative if over it.
+    streak: i32,
+    /// The highest limit that the throughput bore out.
+    good_limit: f64,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Probe {
+    latency_before: f64,
+    /// The service's throughput when it is busy.
+    capacity: f64,
+    resume_at: Option<f64>,
 }
 
 impl Default for Bbr {
@@ -75,7 +83,7 @@ impl Default for Bbr {
 
 /// An even service has little room in its tail, and an uneven one needs a queue to stay busy.
 fn target(base: &Latency) -> f64 {
-    base.mean * (1.1 + (0.8 * base.tail).min(1.0))
+    base.mean * (1.09 + (0.9 * base.tail).min(1.0))
 }
 
 impl Bbr {
@@ -86,14 +94,14 @@ impl Bbr {
     fn next_round(&mut self, now: f64) {
         let base = self.base.unwrap_or_default();
         // A probe's error stays in the baseline for long, so it takes more care.
-        let is_probe = matches!(self.phase, Phase::Probing { .. });
+        let is_probe = matches!(self.phase, Phase::Probing(_));
         let care = if is_probe { 60.0 } else { 40.0 };
         let requests =
             self.base.map_or(FEW, |base| (FEW + care * base.spread().powi(2)).min(6.0 * care));
         // A probe's span goes by while the queue drains, so a large service must ask for its due.
-        let requests = if is_probe { requests.max(0.5 * self.limit) } else { requests };
+        let due = if is_probe { (0.5 + 2.0 * base.spread().min(1.0)) * self.limit } else { 0.0 };
         let span = if self.is_open() { 2.0 } else { 1.0 } * base.mean;
-        self.round = Round::new(now, requests.min(FEW.max(16.0 * self.limit)), span);
+        self.round = Round::new(now, requests.max(due).min(FEW.max(16.0 * self.limit)), span);
     }
 
     fn open(&mut self) {
@@ -101,15 +109,27 @@ impl Bbr {
         self.errors.stop_limiting();
     }
 
-    fn limit_to(&mut self, limit: f64) {
+    /// The next probe comes after the share `interval` of the usual rounds.
+    fn limit_to(&mut self, limit: f64, interval: f64) {
+        let tail = self.base.map_or(0.0, |base| base.tail.min(1.0));
         self.limit = limit.clamp(1.0, MAX_LIMIT);
-        self.phase =
-            Phase::Limiting { rounds: 0, too_slow: 0, unloaded: 0, good_limit: self.limit };
+        self.phase = Phase::Limiting(Course {
+            rounds_to_probe: interval * ROUNDS_TO_A_PROBE * (1.0 + tail),
+            too_slow: 0,
+            streak: 0,
+            good_limit: self.limit,
+        });
     }
 
-    fn probe(&mut self, base: &Latency, before: f64, capacity: f64, resume_at: Option<f64>) {
+    fn probe(
+        &mut self,
+        base: &Latency,
+        latency_before: f64,
+        capacity: f64,
+        resume_at: Option<f64>,
+    ) {
         self.limit = (DRAIN * capacity * base.mean).min(DRAIN * self.limit).floor().max(1.0);
-        self.phase = Phase::Probing { before, capacity, resume_at };
+        self.phase = Phase::Probing(Probe { latency_before, capacity, resume_at });
     }
 
     /// Whether most requests are slow, and `in_flight` is `times` what the throughput explains.
@@ -138,7 +158,9 @@ impl Bbr {
     }
 
     fn end_round(&mut self, now: f64) {
-        let latency = self.round.latency(now);
+        // The more uneven a service is, the longer its stragglers still have to go.
+        let to_go = self.base.map_or(0.0, |base| 0.7 * base.variance / base.mean);
+        let latency = self.round.latency(now + to_go);
         let throughput = self.round.throughput(now);
         self.errors.end_round(&self.round);
         match (self.base, latency, self.phase) {
@@ -146,11 +168,11 @@ impl Bbr {
             (Some(base), Some(latency), Phase::Open { backlogs }) => {
                 self.end_open_round(base, latency, backlogs, now)
             }
-            (Some(base), Some(latency), Phase::Limiting { .. }) => {
-                self.adjust(base, latency, throughput)
+            (Some(base), Some(latency), Phase::Limiting(course)) => {
+                self.end_limited_round(base, latency, course, throughput)
             }
-            (Some(base), Some(latency), Phase::Probing { before, capacity, resume_at }) => {
-                self.end_probe(base, latency, before, capacity, resume_at);
+            (Some(base), Some(latency), Phase::Probing(probe)) => {
+                self.end_probe(base, latency, probe)
             }
         }
         self.throughput = throughput;
@@ -161,81 +183,88 @@ impl Bbr {
     fn end_open_round(&mut self, mut base: Latency, latency: Latency, backlogs: u32, now: f64) {
         let is_backlog = self.is_backlog(&base, self.round.fewest_in_flight, 2.0, now);
         self.phase = Phase::Open { backlogs: if is_backlog { backlogs + 1 } else { 0 } };
+        // A baseline from few requests may be too low, and must not shut out the rounds that show it.
+        let doubt = (0.2 + 3.0 / base.count.sqrt()) * base.spread().min(1.0);
         if is_backlog && backlogs > 0 {
             self.start_limiting(&base, now);
-        } else if latency.upper_quartile
-            < 1.15 * base.upper_quartile * (1.0 + 0.3 * base.spread().min(1.0))
-        {
+        } else if latency.upper_quartile < 1.15 * base.upper_quartile * (1.0 + doubt) {
             base.blend(&latency, 0.0);
             self.base = Some(base);
         }
     }
 
-    fn adjust(&mut self, base: Latency, latency: Latency, throughput: f64) {
-        let Phase::Limiting { rounds, too_slow, unloaded, good_limit } = self.phase else { return };
-        let ratio = target(&base) / latency.mean;
-        let too_slow = if ratio < 0.75 { too_slow + 1 } else { 0 };
-        let unloaded = if latency.mean < 1.03 * base.mean { unloaded + 1 } else { 0 };
-        let good_limit = good_limit.max(self.limit.min(throughput * target(&base)));
-        // Either there is less capacity or the service is slower, and only a probe can tell.
-        let has_sunk = self.limit < 0.65 * good_limit;
+    fn end_limited_round(
+        &mut self,
+        base: Latency,
+        latency: Latency,
+        last: Course,
+        throughput: f64,
+    ) {
+        let (target, capacity) = (target(&base), (throughput + self.throughput) / 2.0);
+        let is_too_slow =
+            0.75 * latency.mean > target * (1.0 + base.spread() / latency.count.sqrt());
+        let course = Course {
+            rounds_to_probe: last.rounds_to_probe - 1.0,
+            too_slow: if is_too_slow { last.too_slow + 1 } else { 0 },
+            streak: if latency.mean < target {
+                last.streak.clamp(0, 99) + 1
+            } else {
+                last.streak.clamp(-99, 0) - 1
+            },
+            good_limit: last.good_limit.max(self.limit.min(capacity * target)),
+        };
+        self.phase = Phase::Limiting(course);
         let is_in_use = self.round.most_in_flight >= 0.75 * self.limit.floor();
-        self.phase = Phase::Limiting { rounds: rounds + 1, too_slow, unloaded, good_limit };
-        if too_slow >= 2
-            || has_sunk
-            || (f64::from(rounds) >= ROUNDS_TO_A_PROBE * (1.0 + base.tail.min(1.0))
-                && is_in_use
-                && !self.errors.has_ceiling())
-        {
-            return self.probe(&base, latency.mean, throughput, Some(good_limit));
-        }
-
-        // A noisy measure is followed only part of the way.
-        let step = ratio.clamp(0.5, 2.0).powf(if base.spread() > 0.3 { 0.6 } else { 1.0 });
-        let mut limit = self.limit * step;
-        // Near capacity the queue is often empty, which hides a limit that is too high.
-        limit = limit.min(
-            (1.02 * throughput.max(self.throughput) * target(&base) + 0.5 + 1.5 * base.tail)
-                .max(0.85 * self.limit),
-        );
-        if unloaded >= 2 && base.spread() <= 0.3 {
-            limit = limit.max(self.limit * 1.3).max(self.limit + 1.0);
-        }
-        let limit = self.errors.cap(limit);
-        if limit < self.limit || is_in_use {
-            self.limit = limit.clamp(1.0, MAX_LIMIT);
+        if course.too_slow >= 2 || self.limit < 0.65 * course.good_limit {
+            // Either there is less capacity or the service is slower, and only a probe can tell.
+            self.probe(&base, latency.mean, capacity, Some(course.good_limit));
+        } else if course.rounds_to_probe < 0.0 && is_in_use && !self.errors.has_ceiling() {
+            self.probe(&base, latency.mean, self.limit / target, Some(self.limit));
+        } else {
+            let limit =
+                self.errors.cap(self.next_limit(&base, &latency, course.streak, throughput));
+            if limit < self.limit || is_in_use {
+                self.limit = limit.clamp(1.0, MAX_LIMIT);
+            }
         }
     }
 
-    fn end_probe(
-        &mut self,
-        mut base: Latency,
-        latency: Latency,
-        before: f64,
-        capacity: f64,
-        resume_at: Option<f64>,
-    ) {
-        let chance = 1.04 + 2.0 * base.spread().max(latency.spread()) / latency.count.sqrt();
-        let (is_lower, is_higher) =
-            (latency.mean * chance < base.mean, latency.mean > base.mean * chance);
-        if is_lower || (is_higher && latency.mean * chance >= before) {
+    fn next_limit(&self, base: &Latency, latency: &Latency, streak: i32, throughput: f64) -> f64 {
+        // One round is mostly chance, so it is followed only as far as those before it agree.
+        let gain = (0.2 * f64::from(streak)).clamp(-1.0, 1.5).abs();
+        let limit = self.limit * (target(base) / latency.mean).clamp(0.5, 2.0).powf(gain);
+        // Near capacity the queue is often empty, which hides a limit that is too high.
+        let borne_out =
+            1.02 * throughput.max(self.throughput) * target(base) + 0.5 + 1.5 * base.tail;
+        let limit = limit.min(borne_out.max(0.85 * self.limit));
+        // Always full and yet no queue: the limit is far under the capacity.
+        let is_far_under = streak >= 4
+            && self.round.fewest_in_flight + 1.0 >= 0.8 * self.limit.floor()
+            && latency.upper_quartile < 1.02 * base.upper_quartile;
+        if is_far_under { limit.max(1.3 * self.limit).max(self.limit + 1.0) } else { limit }
+    }
+
+    fn end_probe(&mut self, mut base: Latency, latency: Latency, probe: Probe) {
+        let Probe { latency_before, capacity, resume_at } = probe;
+        // Three standard errors. Within them a probe adds to the baseline and does not replace it.
+        let chance = 1.04 + 3.0 * base.spread().max(latency.spread()) / latency.count.sqrt();
+        let surprise = (latency.mean / base.mean).log(chance);
+        let (is_lower, is_higher) = (surprise < -1.0, surprise > 1.0);
+        let is_falling = latency.mean * chance < latency_before;
+        if is_lower || (is_higher && !is_falling) {
             base = latency;
         } else if !is_higher {
             base.blend(&latency, 0.2);
         }
         self.base = Some(base);
-        if (is_lower || is_higher) && latency.mean * chance < before && self.limit > 1.0 {
-            // Latency is still falling, so there may be a queue yet.
-            self.probe(&base, latency.mean, capacity, resume_at.filter(|_| is_higher));
-        } else {
-            let fitting = capacity * target(&base);
-            self.limit_to(
-                resume_at.map_or(
-                    fitting,
-                    |limit| if is_higher { limit } else { limit.min(1.2 * fitting) },
-                ),
-            );
+        if (is_lower || is_higher) && is_falling && self.limit > 1.0 {
+            // There may be a queue yet.
+            return self.probe(&base, latency.mean, capacity, resume_at.filter(|_| is_higher));
         }
+        let fitting = capacity * target(&base);
+        let most = if is_higher { MAX_LIMIT } else { 1.2 * fitting };
+        let interval = if surprise.abs() > 0.6 { 0.2 } else { 1.0 };
+        self.limit_to(resume_at.map_or(fitting, |limit| limit.min(most)), interval);
     }
 
     fn watch_errors(&mut self, now: f64) {
@@ -243,14 +272,14 @@ impl Bbr {
             if self.is_open() {
                 self.calm = (now, 0.0, 0.0);
             }
-            self.limit_to(limit);
+            self.limit_to(limit, 1.0);
             self.next_round(now);
         }
     }
 
     fn reopen_if_calm(&mut self, now: f64) {
         let (since, arrivals, refusals) = self.calm;
-        if arrivals >= 400.0 && now >= since + 25.0 * self.base.map_or(0.0, |base| base.mean) {
+        if arrivals >= 800.0 && now >= since + 25.0 * self.base.map_or(0.0, |base| base.mean) {
             self.calm = (now, 0.0, 0.0);
             if refusals < 0.01 * arrivals && !self.is_open() {
                 self.open();
@@ -312,7 +341,7 @@ impl Controller for Bbr {
 
     fn max_wait(&self) -> Duration {
         self.in_terms_of_base(|base| {
-            (0.15 + (1.5 + 2.0 * base.tail.min(1.0)) / self.limit.max(4.0)) * target(&base)
+            (0.11 + (2.5 + 2.0 * base.tail.min(1.0)) / self.limit.max(4.0)) * target(&base)
         })
     }
 

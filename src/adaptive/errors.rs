@@ -71,7 +71,9 @@ impl Errors {
         self.failed_before =
             if self.cuts == 0 { failed } else { (self.failed_before + failed) / 2.0 };
         let before = limit.unwrap_or(round.most_in_flight + 1.0);
-        let edge = round.load_at_failure.clamp(0.5 * before, before).min(before.floor() - 1.0);
+        // The load counts failing requests too, so in a large service the first cut falls short.
+        let most = (before.floor() - 1.0).min(before * (1.0 - 0.02 * f64::from(self.cuts.min(2))));
+        let edge = round.load_at_failure.clamp(0.5 * before, before).min(most);
         self.cuts += 1;
         let cut = if self.cuts <= 2 { edge } else { edge.min(0.7 * before) }.max(1.0);
         self.ceiling = Some((cut.max(if self.cuts <= 2 { 0.0 } else { 0.95 * edge }), 0));

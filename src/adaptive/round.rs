@@ -7,8 +7,10 @@ use super::{Sample, Signal};
 
 /// Stragglers count with the age that they have reached, and are not waited for.
 const SHARE_AWAITED: f64 = 0.95;
-/// A quantile is taken from the first this many.
+/// The quartile and the tail are taken from the first this many to be admitted.
 const KEPT: usize = 512;
+/// Replies that are this share slower than the mean are no tail yet.
+const EVEN: f64 = 0.15;
 
 /// Times are seconds.
 #[derive(Debug, Default)]
@@ -23,6 +25,8 @@ pub(super) struct Round {
     pending: Moments,
     latencies: Moments,
     kept: Vec<f32>,
+    /// When the last of those that are kept was admitted.
+    kept_until: f64,
     pub(super) failures: f64,
     /// The fewest that were in flight beside a failure.
     pub(super) load_at_failure: f64,
@@ -54,7 +58,7 @@ pub(super) struct Latency {
     pub(super) mean: f64,
     pub(super) variance: f64,
     pub(super) upper_quartile: f64,
-    /// As the spread, from the replies above the mean alone. Quick outliers are no tail.
+    /// As the spread, from the replies above the mean alone, less [`EVEN`]. Quick outliers are no tail.
     pub(super) tail: f64,
 }
 
@@ -96,6 +100,9 @@ impl Round {
             self.sealed = self.sealed.or(is_full.then_some(now));
             self.admitted += 1.0;
             self.pending.add(now - self.began, 1.0);
+            if self.admitted <= KEPT as f64 {
+                self.kept_until = now;
+            }
         }
     }
 
@@ -116,7 +123,7 @@ impl Round {
         if sample.signal == Signal::Served || (sample.signal == Signal::Overload && latency > slow)
         {
             self.latencies.add(latency, 1.0);
-            if self.kept.len() < KEPT {
+            if admitted_at <= self.kept_until && self.kept.len() < KEPT {
                 self.kept.push(latency as f32);
             }
         }
@@ -146,7 +153,7 @@ impl Round {
             .max(1e-9)
     }
 
-    /// `None` if no request gave a latency.
+    /// With the stragglers taken to end at `now`. `None` if no request gave a latency.
     pub(super) fn latency(&mut self, now: f64) -> Option<Latency> {
         let (age, pending, mean) = (self.age(now), self.pending, self.mean(now));
         let count = self.latencies.count + pending.count;
@@ -154,9 +161,12 @@ impl Round {
             + pending.squares;
         let rank = self.kept.len().checked_sub(1)? * 3 / 4;
         let upper_quartile = (*self.kept.select_nth_unstable_by(rank, f32::total_cmp).1).into();
-        let above =
-            self.kept.iter().map(|latency| (f64::from(*latency) / mean - 1.0).max(0.0).powi(2));
-        let tail = (2.0 * above.sum::<f64>() / self.kept.len() as f64).sqrt();
+        let excess = |latency: f64| (latency / mean - 1.0).max(0.0).powi(2);
+        let finished = self.kept.iter().map(|latency| excess((*latency).into())).sum::<f64>()
+            / self.kept.len() as f64;
+        let stragglers = excess(age - pending.sum / pending.count.max(1.0));
+        let above = (finished * self.latencies.count + stragglers * pending.count) / count;
+        let tail = ((2.0 * above).sqrt() - EVEN).max(0.0);
         Some(Latency {
             tail,
             count,

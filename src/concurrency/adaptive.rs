@@ -123,7 +123,7 @@ impl AdaptivePool {
             if self.pool.bounds().length == 0 && wait > 0 {
                 // Newest first: they have most of their patience left.
                 bounds = Some(QueueBounds {
-                    length: limit as usize + 16,
+                    length: limit as usize + 64,
                     max_wait: wait.min(60 * SECOND),
                     backlog: Some((0, wait.min(60 * SECOND))),
                 });

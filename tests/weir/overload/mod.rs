@@ -43,11 +43,19 @@ fn scenarios_drawn_at_random_hold() {
 }
 
 #[test]
+fn a_small_uneven_service_keeps_its_baseline_through_unlucky_probes() {
+    for scenario in [steady(16, Shape::Mixed, 3.0), steady(16, Shape::LongTailed, 10.0)] {
+        let worst = (20..40).map(|seed| scenario.run(seed).goodput).fold(1.0, f64::min);
+        assert!(worst > 0.94, "{}: {worst}", scenario.detail);
+    }
+}
+
+#[test]
 fn a_large_service_that_fails_fast_is_not_taken_for_a_broken_one() {
     let mut scenario = steady(1_000, Shape::Even, 3.0);
     (scenario.setting.fails_fast, scenario.setting.spans) = (true, vec![(80.0, 120.0)]);
     let figures = scenario.run(0);
-    assert!(figures.failed < 0.05, "{figures:?}");
+    assert!(figures.failed < 0.05 && figures.goodput > 0.95, "{figures:?}");
 }
 
 #[test]

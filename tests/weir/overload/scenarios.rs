@@ -213,7 +213,8 @@ pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
 /// A scenario that the controller was not tuned to.
 pub(crate) fn drawn(rng: &mut fastrand::Rng, most_workers: usize) -> Scenario {
     let workers = (16.0 * (most_workers as f64 / 16.0).powf(rng.f64())) as usize;
-    let shape = rng.choice([Shape::Even, Shape::LongTailed, Shape::Lucky]).unwrap();
+    let between = Shape::Sigma(rng.u8(5..100));
+    let shape = rng.choice([Shape::Even, Shape::LongTailed, Shape::Lucky, between]).unwrap();
     let (load, begins) = (1.2 * 8.0_f64.powf(rng.f64()), rng.choice([1e-9, 20.0, 300.0]).unwrap());
     steady(workers, shape, load).but("Drawn at random", |setting, _| {
         setting.service_time = Duration::from_secs_f64(0.005 * 400.0_f64.powf(rng.f64()));

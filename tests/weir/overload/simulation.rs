@@ -20,10 +20,18 @@ pub(crate) enum Shape {
     Even,
     /// Lognormal with sigma 1.
     LongTailed,
+    /// Lognormal with this many hundredths as sigma.
+    Sigma(u8),
     /// One request in ten is 100 times slower.
     Mixed,
     /// One in 100 takes half as long, and one in 20 next to no time.
     Lucky,
+}
+
+/// The value at `normal` standard deviations, where the mean is 1.
+fn lognormal(hundredths: u8, normal: f64) -> f64 {
+    let sigma = f64::from(hundredths) / 100.0;
+    (sigma * normal - sigma * sigma / 2.0).exp()
 }
 
 impl Shape {
@@ -31,10 +39,11 @@ impl Shape {
         let even = 0.9 + 0.2 * rng.f64();
         match self {
             Self::Even => even,
-            Self::LongTailed => {
+            Self::LongTailed => Self::Sigma(100).draw(rng),
+            Self::Sigma(hundredths) => {
                 let normal = (-2.0 * (1.0 - rng.f64()).ln()).sqrt()
                     * (std::f64::consts::TAU * rng.f64()).cos();
-                (normal - 0.5).exp()
+                lognormal(hundredths, normal)
             }
             Self::Mixed => even * if rng.u8(..10) == 0 { 100.0 } else { 1.0 } / 10.9,
             Self::Lucky => {
@@ -49,7 +58,8 @@ impl Shape {
     pub(crate) fn p99(self) -> f64 {
         match self {
             Self::Even => 1.098,
-            Self::LongTailed => 6.21,
+            Self::LongTailed => Self::Sigma(100).p99(),
+            Self::Sigma(hundredths) => lognormal(hundredths, 2.326),
             Self::Mixed => 9.91,
             Self::Lucky => 1.058,
         }
