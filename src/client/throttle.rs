@@ -1,5 +1,6 @@
 //! Slowing a client down before it is refused: a gate whose quota comes from the server.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -174,6 +175,7 @@ impl Gate for ThrottleLayer {
     type Head = Parts;
     type Transport = Client;
     type Ticket = Sent;
+    type Pass = Infallible;
     type Wait = Place;
 
     fn common(&self) -> &Common<Parts> {

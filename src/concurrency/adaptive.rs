@@ -137,8 +137,7 @@ impl AdaptivePool {
     }
 
     /// The watch must be stopped before the permit is dropped.
-    pub(crate) fn admitted(self: Arc<Self>) -> Stopwatch {
-        let now = self.pool.clock.now();
+    pub(crate) fn admitted(self: Arc<Self>, now: u64) -> Stopwatch {
         self.steer(now, |state| {
             state.credit.0 = (state.credit.0 - 1.0).max(-1.0);
             state.controller.on_admit(self.since_made(now), self.pool.counts.in_flight());

@@ -1,5 +1,6 @@
 //! The circuit breaker as a gate.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -193,6 +194,7 @@ impl<R: Send + 'static> Gate for CircuitBreakerLayer<R> {
     type Head = R;
     type Transport = R;
     type Ticket = Option<Stopwatch>;
+    type Pass = Infallible;
     type Wait = ();
 
     fn common(&self) -> &Common<R> {

@@ -45,13 +45,14 @@ pin_project! {
         L::Transport: Transport<Req, S::Response, S::Error>,
     {
         #[pin]
-        state: State<S::Future, L::Ticket, Output<S, L, Req>, Waiting<S, L, Rest<S, L, Req>>>,
+        state: State<S::Future, L::Pass, L::Ticket, Output<S, L, Req>, Waiting<S, L, Rest<S, L, Req>>>,
     }
 }
 
 pin_project! {
     #[project = StateProjection]
-    enum State<F, T, O, W> {
+    enum State<F, P, T, O, W> {
+        Waved { #[pin] future: F, pass: Option<P> },
         Called { #[pin] future: F, ticket: Option<T> },
         Done { output: Option<O> },
         Waiting { waiting: Box<W> },
@@ -95,6 +96,11 @@ where
     L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
 {
     #[inline(always)]
+    pub(super) fn waved(future: S::Future, pass: L::Pass) -> Self {
+        Self { state: State::Waved { future, pass: Some(pass) } }
+    }
+
+    #[inline(always)]
     pub(super) fn called(future: S::Future, ticket: Option<L::Ticket>) -> Self {
         Self { state: State::Called { future, ticket } }
     }
@@ -122,6 +128,27 @@ where
         });
         let waiting = Waiting { inner, gate: gate.clone(), turn, admitted: None, rest: Some(rest) };
         Self { state: State::Waiting { waiting: Box::new(waiting) } }
+    }
+
+    #[inline(never)]
+    fn poll_in_full(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Output<S, L, Req>> {
+        loop {
+            match self.as_mut().project().state.project() {
+                StateProjection::Waved { .. } => unreachable!("`poll` has seen to it"),
+                StateProjection::Called { future, ticket } => {
+                    let result = ready!(future.poll(cx));
+                    return Poll::Ready(L::Transport::respond(result, ticket.take()));
+                }
+                StateProjection::Done { output } => {
+                    return Poll::Ready(output.take().expect("polled after completion"));
+                }
+                StateProjection::Boxed { future } => return future.as_mut().poll(cx),
+                StateProjection::Waiting { waiting } => {
+                    let next = ready!(Self::poll_waiting(waiting, cx));
+                    self.set(next);
+                }
+            }
+        }
     }
 
     /// Waits for the turn, then for the inner service, and gives the state that follows.
@@ -161,22 +188,11 @@ where
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        loop {
-            match self.as_mut().project().state.project() {
-                StateProjection::Called { future, ticket } => {
-                    let result = ready!(future.poll(cx));
-                    return Poll::Ready(L::Transport::respond(result, ticket.take()));
-                }
-                StateProjection::Done { output } => {
-                    return Poll::Ready(output.take().expect("polled after completion"));
-                }
-                StateProjection::Boxed { future } => return future.as_mut().poll(cx),
-                StateProjection::Waiting { waiting } => {
-                    let next = ready!(Self::poll_waiting(waiting, cx));
-                    self.set(next);
-                }
-            }
+        if let StateProjection::Waved { future, pass } = self.as_mut().project().state.project() {
+            let result = ready!(future.poll(cx));
+            return Poll::Ready(L::Transport::respond(result, pass.take()));
         }
+        self.poll_in_full(cx)
     }
 }
 

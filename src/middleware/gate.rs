@@ -2,12 +2,14 @@
 //!
 //! These names are `pub` only because public bounds mention them. Users cannot reach them.
 
+use std::convert::Infallible;
 use std::future::Future;
 use std::sync::Arc;
 
 use http::HeaderMap;
 
 use super::common::Common;
+use super::transport::Outline;
 use crate::observe::{Outcome, Stopwatch};
 use crate::protocol::{Answers, Hold, Reply};
 use crate::rejection::Rejection;
@@ -18,14 +20,28 @@ pub trait Gate: Clone + Send + Sync + 'static {
     /// Selects the [`Transport`](super::transport::Transport).
     type Transport;
     type Ticket: Ticket;
+    /// The ticket of [`Gate::wave_through`].
+    type Pass: Ticket;
     type Wait: Send + 'static;
 
     fn common(&self) -> &Common<Self::Head>;
 
-    /// Admits a request that needs no more than a look, so that the common case moves few bytes.
-    /// Otherwise it changes nothing, and passes what it found out on to [`Gate::enter`].
+    /// Whether the request may be waved through, as far as its outline shows.
     #[inline(always)]
-    fn wave_through(&self, _head: &Self::Head) -> Result<Self::Ticket, Option<Glance>> {
+    fn look(&self, _outline: Option<Outline<'_>>) -> Look {
+        Look::InFull
+    }
+
+    /// The key under which the request may be waved through.
+    #[inline(always)]
+    fn look_closer(&self, _head: &Self::Head) -> Option<u64> {
+        None
+    }
+
+    /// Admits the common request while moving few bytes. Otherwise it changes nothing, and passes
+    /// what it found out on to [`Gate::enter`].
+    #[inline(always)]
+    fn wave_through(&self, _key: u64) -> Result<Self::Pass, Option<Glance>> {
         Err(None)
     }
 
@@ -50,7 +66,17 @@ pub trait Gate: Clone + Send + Sync + 'static {
     ) -> impl Future<Output = Result<Self::Ticket, Refusal>> + Send;
 }
 
-/// What a first look at a request found: it is not exempt, and has this key at this time.
+/// What the outline of a request shows.
+#[derive(Clone, Copy, Debug)]
+pub enum Look {
+    /// It may be waved through, under this key.
+    Key(u64),
+    /// Only its whole head can tell.
+    Closer,
+    InFull,
+}
+
+/// What is known of a request that was not waved through: it is not exempt, and has this key at this time.
 #[derive(Clone, Copy, Debug)]
 pub struct Glance {
     pub(super) key: u64,
@@ -133,6 +159,15 @@ impl Ticket for Stopwatch {
         } else {
             Hold::until_end(reply, |outcome| self.finish(outcome))
         }
+    }
+}
+
+/// The pass of a gate that waves nothing through.
+impl Ticket for Infallible {
+    fn finish(self, _: Outcome) {}
+
+    fn hold(self, _: &Reply<'_>) -> Hold {
+        match self {}
     }
 }
 

@@ -6,8 +6,8 @@ use http::request::Parts;
 use tower_layer::Layer;
 
 use super::common::Common;
-use super::gate::{Entry, Gate, Glance, Refusal};
-use super::transport::Client;
+use super::gate::{Entry, Gate, Glance, Look, Refusal};
+use super::transport::{Client, Outline};
 use super::{FallbackLayer, Gated};
 
 /// The layer `L` in front of an HTTP or gRPC client. Its `outbound` method makes one.
@@ -43,14 +43,23 @@ impl<L: Gate<Head = Parts>> Gate for Outbound<L> {
     type Head = Parts;
     type Transport = Client;
     type Ticket = L::Ticket;
+    type Pass = L::Pass;
     type Wait = L::Wait;
 
     fn common(&self) -> &Common<Parts> {
         self.0.common()
     }
 
-    fn wave_through(&self, head: &Parts) -> Result<L::Ticket, Option<Glance>> {
-        self.0.wave_through(head)
+    fn look(&self, outline: Option<Outline<'_>>) -> Look {
+        self.0.look(outline)
+    }
+
+    fn look_closer(&self, head: &Parts) -> Option<u64> {
+        self.0.look_closer(head)
+    }
+
+    fn wave_through(&self, key: u64) -> Result<L::Pass, Option<Glance>> {
+        self.0.wave_through(key)
     }
 
     fn enter(&self, head: &mut Parts, glance: Option<Glance>) -> Entry<L::Ticket, L::Wait> {

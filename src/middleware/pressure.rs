@@ -130,6 +130,7 @@ impl<R: Send + 'static> Gate for PressureLayer<R> {
     type Head = R;
     type Transport = R;
     type Ticket = Option<Stopwatch>;
+    type Pass = Infallible;
     type Wait = Infallible;
 
     fn common(&self) -> &Common<R> {

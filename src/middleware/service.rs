@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use tower_service::Service;
 
 use super::future::{ResponseFuture, refuse};
-use super::gate::{Entry, Gate, Glance, enter};
+use super::gate::{Entry, Gate, Glance, Look, enter};
 use super::transport::Transport;
 
 /// The service that the layer `L` makes of `S`.
@@ -55,18 +55,27 @@ where
     }
 
     #[inline(always)]
-    fn call(&mut self, request: Req) -> Self::Future {
-        let (head, rest) = L::Transport::split(request);
+    fn call(&mut self, mut request: Req) -> Self::Future {
         let common = self.gate.common();
-        match if common.may_shed() { Err(None) } else { self.gate.wave_through(&head) } {
-            Ok(ticket) => {
-                common.admitted();
-                ResponseFuture::called(
-                    self.inner.call(L::Transport::join(head, rest)),
-                    Some(ticket),
-                )
+        let key = match self.gate.look(L::Transport::outline(&request)) {
+            Look::Key(key) => Some(key),
+            Look::Closer => {
+                let (head, rest) = L::Transport::split(request);
+                let key = self.gate.look_closer(&head);
+                request = L::Transport::join(head, rest);
+                key
             }
-            Err(glance) => self.call_in_full(L::Transport::join(head, rest), glance),
+            Look::InFull => None,
+        };
+        let Some(key) = key.filter(|_| !common.may_shed()) else {
+            return self.call_in_full(request, None);
+        };
+        match self.gate.wave_through(key) {
+            Ok(pass) => {
+                common.admitted();
+                ResponseFuture::waved(self.inner.call(request), pass)
+            }
+            Err(glance) => self.call_in_full(request, glance),
         }
     }
 }

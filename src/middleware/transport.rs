@@ -1,7 +1,7 @@
 //! How to reach a request's head and how to refuse, for each kind of service.
 
 use http::request::Parts;
-use http::{Request, Response};
+use http::{Extensions, HeaderMap, Method, Request, Response};
 use http_body::Body;
 
 use super::BoxError;
@@ -9,6 +9,25 @@ use super::common::Common;
 use super::gate::{Refusal, Ticket};
 use crate::observe::Outcome;
 use crate::protocol::{Hold, Reply, ResponseBody, outcome_of_error};
+
+/// What can be seen of an HTTP request without taking it apart, which copies it twice.
+#[derive(Clone, Copy, Debug)]
+pub struct Outline<'a> {
+    pub(super) method: &'a Method,
+    pub(super) headers: &'a HeaderMap,
+    pub(super) extensions: &'a Extensions,
+}
+
+impl<'a> Outline<'a> {
+    #[inline(always)]
+    fn of<B>(request: &'a Request<B>) -> Self {
+        Self {
+            method: request.method(),
+            headers: request.headers(),
+            extensions: request.extensions(),
+        }
+    }
+}
 
 /// For a service from `Req` to `Result<Res, Err>`.
 #[diagnostic::on_unimplemented(
@@ -22,6 +41,10 @@ pub trait Transport<Req, Res, Err> {
     type Rest;
     type Response;
     type Error;
+
+    fn outline(_request: &Req) -> Option<Outline<'_>> {
+        None
+    }
 
     fn split(request: Req) -> (Self::Head, Self::Rest);
 
@@ -68,6 +91,11 @@ impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Pa
     type Rest = ReqBody;
     type Response = Response<ResponseBody<B>>;
     type Error = Err;
+
+    #[inline(always)]
+    fn outline(request: &Request<ReqBody>) -> Option<Outline<'_>> {
+        Some(Outline::of(request))
+    }
 
     #[inline(always)]
     fn split(request: Request<ReqBody>) -> (Parts, ReqBody) {
@@ -127,6 +155,11 @@ impl<ReqBody, B: Body, Err: Into<BoxError>> Transport<Request<ReqBody>, Response
     type Rest = ReqBody;
     type Response = Response<ResponseBody<B>>;
     type Error = BoxError;
+
+    #[inline(always)]
+    fn outline(request: &Request<ReqBody>) -> Option<Outline<'_>> {
+        Some(Outline::of(request))
+    }
 
     fn split(request: Request<ReqBody>) -> (Parts, ReqBody) {
         request.into_parts()

@@ -71,12 +71,13 @@ impl From<ClientIp> for Key {
                 }
             }
         };
+        let peer_prefix = client.is_peer().then_some(client.ipv6_prefix);
         let mut key = Self::reading(move |request, key| {
             key.address(client.of(request).ok_or_else(|| no_peer.clone())?, client.ipv6_prefix);
             Ok(())
         });
         key.advisors.push(Arc::new(advisor));
-        key.error = error;
+        (key.error, key.peer_prefix) = (error, peer_prefix);
         key
     }
 }

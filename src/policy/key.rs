@@ -84,6 +84,8 @@ pub struct Key<R = Parts> {
     pub(crate) lookups: Vec<Lookup<R>>,
     pub(super) advisors: Vec<Advisor<R>>,
     pub(crate) error: Option<ConfigError>,
+    /// If the key is just the peer's address: its IPv6 prefix.
+    pub(crate) peer_prefix: Option<u8>,
 }
 
 impl<R> Clone for Key<R> {
@@ -93,6 +95,7 @@ impl<R> Clone for Key<R> {
             lookups: self.lookups.clone(),
             advisors: self.advisors.clone(),
             error: self.error.clone(),
+            peer_prefix: self.peer_prefix,
         }
     }
 }
@@ -108,7 +111,13 @@ impl<R: 'static> Key<R> {
     pub(super) fn reading(
         read: impl Fn(&R, &mut KeyWriter) -> Result<(), Miss> + Send + Sync + 'static,
     ) -> Self {
-        Self { read: Arc::new(read), lookups: Vec::new(), advisors: Vec::new(), error: None }
+        Self {
+            read: Arc::new(read),
+            lookups: Vec::new(),
+            advisors: Vec::new(),
+            error: None,
+            peer_prefix: None,
+        }
     }
 
     pub(super) fn invalid(message: String) -> Self {
@@ -182,6 +191,7 @@ impl<R: 'static> Key<R> {
             lookups: self.lookups,
             advisors: self.advisors,
             error: self.error.or(other.error),
+            peer_prefix: None,
         }
     }
 

@@ -37,8 +37,6 @@ pub(crate) struct RatePolicy<R> {
     pub(crate) is_metered: bool,
     pub(crate) adapts: bool,
     pub(crate) counts_outcomes: bool,
-    /// Whether there is one limit, and all that it asks of a request is its key.
-    is_lone: bool,
 }
 
 /// One limit's way from a request to a charge.
@@ -161,29 +159,30 @@ impl<R: 'static> Rule<R> {
         self.readers.when.iter().all(|applies| applies(request))
     }
 
+    /// Fills in a charge where it lies, as it is large and a copy of fresh values stalls.
     #[inline]
-    fn charge(
+    fn fill_in(
         &self,
+        charge: &mut Charge,
         stack: &Stack,
         account: &Account,
         request: &R,
-        given: Given,
-    ) -> Result<Charge, Miss> {
-        let terms = match self.chooser.choose(request)? {
+        priority: Priority,
+    ) -> Result<(), Miss> {
+        charge.terms = match self.chooser.choose(request)? {
             Choice::Otherwise => account.quota.get(),
             Choice::Named(name) => account.plan(name).unwrap_or(&account.quota).get(),
             Choice::LookedUp(quota) => {
                 Some(quota.terms().map_err(|_| self.bad_lookup.clone())?.into())
             }
         };
-        let mut charge = Charge::new(given.key, given.cost, terms);
-        let terms = account.ledger.terms(&charge);
+        let terms = account.ledger.terms(charge);
         if terms.unlimited {
             return Err(Miss::Skip);
         }
         if let Some(floors) = &self.floors {
             // Rounded up, but not by the float's own error: a tenth of 30 is 3.
-            let kept = (terms.rate.capacity as f64 * floors[given.priority as usize] - 1e-6).ceil();
+            let kept = (terms.rate.capacity as f64 * floors[priority as usize] - 1e-6).ceil();
             charge.floor = (kept as u64).min(terms.rate.capacity.saturating_sub(1));
         }
         if let Some(key) = &self.readers.key {
@@ -192,7 +191,7 @@ impl<R: 'static> Rule<R> {
         if let Some(cost) = &self.readers.cost {
             charge.cost = cost(request).min(MAX_COUNT + 1);
         }
-        Ok(charge)
+        Ok(())
     }
 
     fn needs_only_a_key(&self) -> bool {
@@ -258,9 +257,6 @@ impl<R: 'static> RatePolicy<R> {
             _ => None,
         };
         Ok(Self {
-            is_lone: remote.is_none()
-                && selector.is_none()
-                && matches!(&*rules, [rule] if rule.needs_only_a_key() && rule.lookups().count() == 0),
             looks_up: rules.iter().any(|rule| rule.lookups().next().is_some()),
             has_shadows: accounts.iter().any(|account| account.shadow),
             adapts: rules.iter().any(|rule| rule.adaptive.is_some()),
@@ -272,11 +268,15 @@ impl<R: 'static> RatePolicy<R> {
         })
     }
 
-    /// The one limit and its key, if each request costs it 1 under its home quota.
-    #[inline(always)]
-    pub(crate) fn lone_limit(&self) -> Option<(&Account, Option<&Key<R>>)> {
-        let (account, rule) = self.stack.accounts.first().zip(self.rules.first())?;
-        (self.is_lone && account.quota.is_home()).then_some((account, rule.readers.key.as_ref()))
+    /// The one limit, with its key and label, if it is in memory and each request just costs it 1.
+    pub(crate) fn lone_limit(&self) -> Option<(&Arc<Account>, Option<&Key<R>>, Option<&Label>)> {
+        let ([account], [rule]) = (&*self.stack.accounts, &*self.rules) else { return None };
+        let is_simple = rule.needs_only_a_key() && !self.looks_up && !self.counts_outcomes;
+        (is_simple && self.stack.remote.is_none() && self.selector.is_none()).then_some((
+            account,
+            rule.readers.key.as_ref(),
+            rule.label.as_ref(),
+        ))
     }
 
     /// Runs the async work of the limits that apply.
@@ -299,19 +299,24 @@ impl<R: 'static> RatePolicy<R> {
         charges: &mut Charges,
     ) -> Result<(), Rejection> {
         let selected = self.selector.as_ref().map(|select| select(request));
-        let all = 0..if selected.is_some() { 0 } else { self.rules.len() as u32 };
-        for limit in selected.into_iter().flatten().chain(all) {
+        let count = selected.as_ref().map_or(self.rules.len(), SmallVec::len);
+        charges.reserve(count);
+        for index in 0..count {
+            let limit = selected.as_ref().map_or(index as u32, |selected| selected[index]);
             let (rule, account) =
                 (&self.rules[limit as usize], &self.stack.accounts[limit as usize]);
             if !rule.applies(request) {
                 continue;
             }
-            match rule.charge(&self.stack, account, request, given) {
-                Ok(charge) => charges.push(Charge { limit, ..charge }),
-                Err(miss) => match miss.rejection(&account.tag) {
-                    Some(rejection) if !account.shadow => return Err(rejection),
-                    _ => {}
-                },
+            let last = charges.len();
+            charges.push(Charge { limit, ..Charge::new(given.key, given.cost, None) });
+            if let Err(miss) =
+                rule.fill_in(&mut charges[last], &self.stack, account, request, given.priority)
+            {
+                charges.truncate(last);
+                if let Some(rejection) = miss.rejection(&account.tag).filter(|_| !account.shadow) {
+                    return Err(rejection);
+                }
             }
         }
         Ok(())
@@ -348,12 +353,11 @@ impl<R: 'static> RatePolicy<R> {
     pub(crate) fn header_items<'a>(
         &'a self,
         charges: &'a [Charge],
-    ) -> impl Iterator<Item = Item<'a>> + Clone {
+    ) -> impl Iterator<Item = Item<'a>> {
         charges.iter().filter_map(|charge| {
             Some(Item {
                 label: self.rules[charge.limit as usize].label.as_ref()?,
-                terms: self.stack.account(charge).ledger.terms(charge),
-                at_home: charge.terms.is_none(),
+                terms: charge.terms.as_deref(),
                 standing: charge.standing,
             })
         })

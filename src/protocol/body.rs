@@ -55,7 +55,7 @@ struct Watch {
 impl Hold {
     #[inline]
     pub(crate) fn permit(permit: Permit, reply: &Reply<'_>) -> Self {
-        if reply.ended { Self::default() } else { Self(Held::Permit(permit)) }
+        if reply.has_ended() { Self::default() } else { Self(Held::Permit(permit)) }
     }
 
     /// Calls `finish` when the body ends.
@@ -69,7 +69,7 @@ impl Hold {
         let web = outcome.is_none().then(|| WebFrames::of(reply.headers)).flatten();
         let watch = Watch { outcome, bytes_left, web, finish: Box::new(finish) };
         let mut hold = Self(Held::Watch(Box::new(watch)));
-        if reply.ended || bytes_left == Some(0) {
+        if reply.has_ended() || bytes_left == Some(0) {
             hold.end();
         }
         hold

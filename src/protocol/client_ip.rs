@@ -134,6 +134,10 @@ impl ClientIp {
         }
     }
 
+    pub(crate) fn is_peer(&self) -> bool {
+        matches!(self.trust, Trust::Nobody)
+    }
+
     /// The client address, unless it may well be only that of a proxy.
     pub(crate) fn certainly_of(&self, request: &Parts) -> Option<IpAddr> {
         let (address, certain) = self.walk(request)?;
@@ -144,7 +148,7 @@ impl ClientIp {
     fn walk(&self, request: &Parts) -> Option<(IpAddr, bool)> {
         let peer = peer(&request.extensions).map(|peer| peer.to_canonical());
         let mut hops = hops(&request.headers, &self.header);
-        let local = || is_unix(&request.extensions).then_some(IpAddr::V4(Ipv4Addr::LOCALHOST));
+        let local = || unix_peer(&request.extensions);
         match &self.trust {
             Trust::Nobody => Some((peer?, true)),
             Trust::Hops(count) => match hops.nth(count - 1).flatten() {
@@ -172,8 +176,7 @@ impl ClientIp {
     /// Whether a private peer sends forwarding headers that are not read, so that all the
     /// clients behind it look like one.
     pub(crate) fn overlooks_a_proxy(&self, request: &Parts) -> bool {
-        let is_unix = is_unix(&request.extensions);
-        let local = is_unix.then_some(IpAddr::V4(Ipv4Addr::LOCALHOST));
+        let local = unix_peer(&request.extensions);
         let Some(peer) = peer(&request.extensions).map(|peer| peer.to_canonical()).or(local) else {
             return false;
         };
@@ -190,7 +193,9 @@ impl ClientIp {
         let has = |name: &HeaderName| request.headers.contains_key(name);
         let is_read = || match &self.trust {
             Trust::Nobody => false,
-            Trust::Ranges(proxies) => (is_unix || proxies.contains(peer)) && has(&self.header),
+            Trust::Ranges(proxies) => {
+                (local.is_some() || proxies.contains(peer)) && has(&self.header)
+            }
             Trust::Hops(_) => has(&self.header),
         };
         is_private && !is_read() && [X_FORWARDED_FOR, FORWARDED, X_REAL_IP].iter().any(has)
@@ -198,7 +203,7 @@ impl ClientIp {
 }
 
 #[inline(always)]
-fn peer(extensions: &Extensions) -> Option<IpAddr> {
+pub(crate) fn peer(extensions: &Extensions) -> Option<IpAddr> {
     #[cfg(feature = "axum")]
     if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
         return Some(info.ip());
@@ -213,6 +218,11 @@ fn peer(extensions: &Extensions) -> Option<IpAddr> {
         return Some(mock.0.ip());
     }
     extensions.get::<SocketAddr>().map(SocketAddr::ip)
+}
+
+/// A peer on a Unix socket stands as localhost.
+fn unix_peer(extensions: &Extensions) -> Option<IpAddr> {
+    is_unix(extensions).then_some(Ipv4Addr::LOCALHOST.into())
 }
 
 fn is_unix(extensions: &Extensions) -> bool {

@@ -15,7 +15,7 @@ pub(crate) use answer::Answers;
 pub(crate) use body::Hold;
 pub use body::ResponseBody;
 pub use client_ip::ClientIp;
-pub(crate) use client_ip::{NO_PEER, Ranges};
+pub(crate) use client_ip::{NO_PEER, Ranges, peer};
 use http::request::Parts;
 pub use quota_headers::QuotaHeaders;
 pub(crate) use quota_headers::{Item, Label};

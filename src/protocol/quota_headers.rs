@@ -1,7 +1,6 @@
 //! The headers that tell a client its quota.
 
-use std::collections::BTreeSet;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -34,80 +33,91 @@ pub enum QuotaHeaders {
 }
 
 /// What stays the same in one limit's headers.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Label {
     /// The name as a structured-field string.
     quoted: Box<str>,
-    home_policy: Option<HeaderValue>,
+    home: Terms,
+    home_policy: HeaderValue,
 }
+
+/// Only so many labels are made static, as they are never freed.
+const MAX_STATIC_LABELS: usize = 256;
 
 /// One limit's part in a response.
 pub(crate) struct Item<'a> {
     pub(crate) label: &'a Label,
-    pub(crate) terms: &'a Terms,
-    /// Whether `terms` are those that the label was made with.
-    pub(crate) at_home: bool,
+    /// `None` for those that the label was made with.
+    pub(crate) terms: Option<&'a Terms>,
     pub(crate) standing: Standing,
 }
 
-/// A header value in the making.
-struct Text(Vec<u8>);
+/// One limit's part of a header value: a quoted name of up to 64 bytes, and two numbers.
+struct Text {
+    bytes: [u8; 66 + 2 * 18],
+    len: usize,
+}
 
 impl Text {
+    const EMPTY: Self = Self { bytes: [0; 102], len: 0 };
+
+    /// Starts over with a name. Texts are written in place, as a copy of fresh bytes stalls.
     #[inline(always)]
-    fn new() -> Self {
-        Self(Vec::with_capacity(48))
+    fn start(&mut self, quoted: &str) {
+        self.len = 0;
+        self.push(quoted.as_bytes());
     }
 
     #[inline(always)]
-    fn push(&mut self, text: &str) {
-        self.0.extend_from_slice(text.as_bytes());
-    }
-
-    #[inline(always)]
-    fn start_item(&mut self, label: &Label) {
-        if !self.0.is_empty() {
-            self.push(", ");
-        }
-        self.push(&label.quoted);
+    fn push(&mut self, bytes: &[u8]) {
+        self.bytes[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
     }
 
     #[inline(always)]
     fn parameter(&mut self, name: &[u8; 3], value: u64) {
-        self.0.extend_from_slice(name);
-        self.push(itoa::Buffer::new().format(value.min(MAX_COUNT)));
+        self.push(name);
+        self.push(itoa::Buffer::new().format(value.min(MAX_COUNT)).as_bytes());
     }
 
-    fn policy(&mut self, label: &Label, terms: &Terms) {
+    fn policy(&mut self, quoted: &str, terms: &Terms) -> &[u8] {
         let (count, seconds) = terms.in_whole_seconds();
-        self.start_item(label);
+        self.start(quoted);
         self.parameter(b";q=", count);
         self.parameter(b";w=", seconds);
+        self.as_bytes()
     }
 
-    #[inline]
-    fn value(&self) -> Option<HeaderValue> {
-        HeaderValue::from_bytes(&self.0).ok()
+    #[inline(always)]
+    fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
     }
 }
 
-/// A static value is copied without a reference count for threads to contend on. Only so many are
-/// made, as they are never freed.
-fn intern(value: HeaderValue) -> HeaderValue {
-    static KNOWN: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    let (Ok(mut known), Ok(text)) = (KNOWN.lock(), value.to_str()) else { return value };
-    if known.len() < 256 && !known.contains(text) {
-        known.insert(text.to_owned().leak());
-    }
-    known.get(text).map_or_else(|| value.clone(), |text| HeaderValue::from_static(text))
+#[inline(always)]
+fn value(text: &[u8]) -> HeaderValue {
+    HeaderValue::from_bytes(text).expect("names are checked, and the rest is ours")
 }
 
 impl Label {
     pub(crate) fn new(name: &str, home: &Terms) -> Self {
-        let label = Self { quoted: format!("\"{name}\"").into(), home_policy: None };
-        let mut policy = Text::new();
-        policy.policy(&label, home);
-        Self { home_policy: policy.value().map(intern), ..label }
+        let (quoted, mut text) = (format!("\"{name}\"").into_boxed_str(), Text::EMPTY);
+        Self { home_policy: value(text.policy(&quoted, home)), quoted, home: *home }
+    }
+
+    /// An equal label that is used without a reference count for threads to contend on.
+    pub(crate) fn to_static(&self) -> Option<&'static Self> {
+        static KNOWN: Mutex<Vec<&Label>> = Mutex::new(Vec::new());
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        let same =
+            known.iter().find(|label| label.quoted == self.quoted && label.home == self.home);
+        if same.is_some() || known.len() == MAX_STATIC_LABELS {
+            return same.copied();
+        }
+        let home_policy =
+            HeaderValue::from_static(self.home_policy.to_str().ok()?.to_owned().leak());
+        known.push(Box::leak(Box::new(Self { home_policy, ..self.clone() })));
+        known.last().copied()
     }
 
     fn is(&self, name: &str) -> bool {
@@ -121,59 +131,79 @@ impl QuotaHeaders {
     pub(crate) fn write<'a>(
         self,
         headers: &mut HeaderMap,
-        items: impl Iterator<Item = Item<'a>> + Clone,
+        items: impl Iterator<Item = Item<'a>>,
         now: u64,
         refusal: Option<&Rejection>,
     ) {
-        match self {
-            Self::Ietf => write_ietf(headers, [b";r=", b";t="], items, now, refusal),
-            Self::IetfDraft12 => write_ietf(headers, [b";a=", b";w="], items, now, refusal),
-            Self::Legacy => write_legacy(headers, items, refusal),
-            Self::None => {}
-        }
+        let names = match self {
+            Self::Ietf => [b";r=", b";t="],
+            Self::IetfDraft12 => [b";a=", b";w="],
+            Self::Legacy => return write_legacy(headers, items, refusal),
+            Self::None => return,
+        };
+        write_ietf(headers, names, items, now, refusal);
     }
 }
 
-#[inline]
-fn write_ietf<'a>(
-    headers: &mut HeaderMap,
-    [remaining, window]: [&[u8; 3]; 2],
-    items: impl Iterator<Item = Item<'a>> + Clone,
-    now: u64,
-    refusal: Option<&Rejection>,
-) {
-    let (mut state, mut count, mut ready_made) = (Text::new(), 0, None);
-    for item in items.clone() {
-        state.start_item(item.label);
-        state.parameter(remaining, item.standing.remaining);
-        let seconds = whole_seconds(item.standing.renews_at.saturating_sub(now));
+impl Item<'_> {
+    #[inline(always)]
+    fn state<'t>(
+        &self,
+        text: &'t mut Text,
+        [remaining, window]: [&[u8; 3]; 2],
+        now: u64,
+        refusal: Option<&Rejection>,
+    ) -> &'t [u8] {
+        text.start(&self.label.quoted);
+        text.parameter(remaining, self.standing.remaining);
+        let seconds = whole_seconds(self.standing.renews_at.saturating_sub(now));
         // The draft asks that no window end later than `Retry-After`.
         let seconds = match refusal.map(|refusal| (refusal, refusal.retry_after.map(whole_seconds)))
         {
             None => Some(seconds),
-            Some((refusal, retry)) if item.label.is(refusal.limit()) => retry,
+            Some((refusal, retry)) if self.label.is(refusal.limit()) => retry,
             Some((_, retry)) => retry.filter(|retry| seconds <= *retry).and(Some(seconds)),
         };
         if let Some(seconds) = seconds {
-            state.parameter(window, seconds);
+            text.parameter(window, seconds);
         }
-        count += 1;
-        ready_made = item.label.home_policy.as_ref().filter(|_| item.at_home);
+        text.as_bytes()
     }
-    let policy = match (count, ready_made) {
-        (0, _) => return,
-        (1, Some(policy)) => Some(policy.clone()),
-        _ => {
-            let mut policy = Text::new();
-            items.for_each(|item| policy.policy(item.label, item.terms));
-            policy.value()
+}
+
+#[inline(always)]
+fn write_ietf<'a>(
+    headers: &mut HeaderMap,
+    names: [&[u8; 3]; 2],
+    mut items: impl Iterator<Item = Item<'a>>,
+    now: u64,
+    refusal: Option<&Rejection>,
+) {
+    let Some(first) = items.next() else { return };
+    let mut text = Text::EMPTY;
+    let (state, policy) = match items.next() {
+        None if first.terms.is_none() => {
+            (value(first.state(&mut text, names, now, refusal)), first.label.home_policy.clone())
+        }
+        second => {
+            let (mut states, mut policies) = (Vec::with_capacity(256), Vec::with_capacity(256));
+            let mut add = |item: Item<'_>| {
+                states.extend_from_slice(b", ");
+                states.extend_from_slice(item.state(&mut text, names, now, refusal));
+                policies.extend_from_slice(b", ");
+                policies.extend_from_slice(match item.terms {
+                    Some(terms) => text.policy(&item.label.quoted, terms),
+                    None => item.label.home_policy.as_bytes(),
+                });
+            };
+            add(first);
+            second.into_iter().chain(items).for_each(add);
+            (value(&states[2..]), value(&policies[2..]))
         }
     };
-    if let Some((state, policy)) = state.value().zip(policy) {
-        // These fail only on a map that is full, and then the response goes without.
-        let _ = headers.try_append(RATELIMIT, state);
-        let _ = headers.try_append(POLICY, policy);
-    }
+    // These fail only on a map that is full, and then the response goes without.
+    let _ = headers.try_append(RATELIMIT, state);
+    let _ = headers.try_append(POLICY, policy);
 }
 
 fn write_legacy<'a>(
@@ -190,7 +220,7 @@ fn write_legacy<'a>(
     if inner.is_none_or(|inner: u64| remaining < inner) {
         let reset = renews_at.div_ceil(SECOND);
         for (name, value) in [
-            (LEGACY_LIMIT, item.terms.count()),
+            (LEGACY_LIMIT, item.terms.unwrap_or(&item.label.home).count()),
             (LEGACY_REMAINING, remaining),
             (LEGACY_RESET, reset),
         ] {

@@ -24,27 +24,42 @@ pub(crate) fn outcome_of_error(error: &(dyn Error + 'static)) -> Outcome {
 }
 
 /// A response whose head has come. Its outcome is worked out only if asked for.
-#[derive(Debug)]
 pub struct Reply<'a> {
     pub(crate) status: StatusCode,
     pub(crate) headers: &'a HeaderMap,
     extensions: &'a Extensions,
-    /// Whether the body has nothing more to give.
-    pub(crate) ended: bool,
+    body: &'a dyn Ending,
+}
+
+trait Ending {
+    fn has_ended(&self) -> bool;
+}
+
+impl<B: Body> Ending for B {
+    #[inline(always)]
+    fn has_ended(&self) -> bool {
+        self.is_end_stream()
+    }
 }
 
 impl<'a> Reply<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of(response: &'a Response<impl Body>) -> Self {
         Self {
             status: response.status(),
             headers: response.headers(),
             extensions: response.extensions(),
-            ended: response.body().is_end_stream(),
+            body: response.body(),
         }
     }
 
-    #[inline]
+    /// Whether the body has nothing more to give.
+    #[inline(always)]
+    pub(crate) fn has_ended(&self) -> bool {
+        self.body.has_ended()
+    }
+
+    #[inline(always)]
     pub(crate) fn refusal(&self) -> Option<Outcome> {
         refused(self.extensions.get())
     }
@@ -67,5 +82,11 @@ impl<'a> Reply<'a> {
         } else {
             Some(Outcome::Http(self.status))
         }
+    }
+}
+
+impl std::fmt::Debug for Reply<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Reply").finish_non_exhaustive()
     }
 }

@@ -2,6 +2,7 @@
 
 mod account;
 mod adaptive;
+mod directory;
 mod handle;
 mod limiter;
 mod settlement;
@@ -12,6 +13,7 @@ mod waiting;
 
 pub(crate) use account::{Account, Current};
 pub(crate) use adaptive::AdaptiveQuota;
+pub(crate) use directory::Listing;
 pub use handle::LimitHandle;
 pub use limiter::{RateLimiter, RateLimiterBuilder};
 pub use settlement::{Meter, Reservation};

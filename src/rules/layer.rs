@@ -1,5 +1,6 @@
 //! The rules as a gate, and their reloading.
 
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -233,6 +234,7 @@ impl Gate for RulesLayer {
     type Head = Parts;
     type Transport = Parts;
     type Ticket = Tickets;
+    type Pass = Infallible;
     type Wait = RulesWait;
 
     fn common(&self) -> &Common<Parts> {

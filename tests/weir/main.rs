@@ -26,3 +26,4 @@ mod sockets;
 mod streams;
 mod support;
 mod throttle;
+mod with_many_layers;

@@ -3,9 +3,8 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use http::Method;
 use http::header::UPGRADE;
-use http::request::Parts;
+use http::{HeaderMap, Method};
 
 use super::{ConcurrencyLimitLayer, Readers};
 use crate::clock::SECOND;
@@ -15,11 +14,12 @@ use crate::concurrency::{
 use crate::key_value::KeyWriter;
 use crate::middleware::blocking::Reserve;
 use crate::middleware::common::Common;
-use crate::middleware::gate::{Entry, Gate, Glance, Refusal, Ticket};
+use crate::middleware::gate::{Entry, Gate, Glance, Look, Refusal, Ticket};
+use crate::middleware::transport::Outline;
 use crate::observe::{Outcome, Stopwatch};
 use crate::policy::{Choice, Key, Miss};
 use crate::pressure::SchedulingDelay;
-use crate::protocol::{Hold, Reply, as_http, as_http_mut};
+use crate::protocol::{Hold, Reply, as_http_mut};
 use crate::rejection::{Reason, Rejection};
 
 pub(super) struct ConcurrencyGate<R> {
@@ -56,8 +56,11 @@ pub struct ConcurrencyWait(Option<Asked>);
 struct Asked {
     claim: Claim,
     acquired: Acquired,
-    adaptive: Option<Arc<AdaptivePool>>,
+    adaptive: Option<Adaptive>,
 }
+
+/// The adaptive pool that a request is asked of, and the time.
+type Adaptive = (Arc<AdaptivePool>, u64);
 
 impl<R: 'static> ConcurrencyGate<R> {
     fn keys(&self) -> impl Iterator<Item = &Key<R>> {
@@ -112,7 +115,11 @@ impl<R: 'static> ConcurrencyGate<R> {
                 Err(miss) => return miss.rejection(&pool.tags[0]).map_or_else(|| Ok(fixed()), Err),
             },
         };
-        Ok(Asked { claim, acquired: adaptive.acquire(&claim, now), adaptive: Some(adaptive) })
+        Ok(Asked {
+            claim,
+            acquired: adaptive.acquire(&claim, now),
+            adaptive: Some((adaptive, now)),
+        })
     }
 
     #[inline]
@@ -157,15 +164,18 @@ impl<R: 'static> ConcurrencyGate<R> {
         claim: &Claim,
         mut permit: Permit,
         remote: Option<Kept>,
-        adaptive: Option<Arc<AdaptivePool>>,
+        adaptive: Option<Adaptive>,
     ) -> ConcurrencyTicket {
         if let Some(rejection) = permit.try_in_shadow(claim) {
             self.common.refused_in_shadow(rejection, head);
         }
         let upgrade = upgrade_permit(head);
         // An open socket or stream is not work in progress, which is what an adaptive limit counts.
-        if let Some(adaptive) = adaptive {
-            return ConcurrencyTicket(Held::Timed(Box::new((adaptive.admitted(), permit))), true);
+        if let Some((adaptive, now)) = adaptive {
+            return ConcurrencyTicket(
+                Held::Timed(Box::new((adaptive.admitted(now), permit))),
+                true,
+            );
         }
         if upgrade.is_none() && remote.is_none() {
             return self.ticket(permit);
@@ -183,14 +193,9 @@ impl<R: 'static> ConcurrencyGate<R> {
         ConcurrencyTicket(Held::Own(permit), self.readers.releases_at_head)
     }
 
-    fn refusal(
-        &self,
-        head: &R,
-        rejection: Rejection,
-        adaptive: Option<Arc<AdaptivePool>>,
-    ) -> Refusal {
+    fn refusal(&self, head: &R, rejection: Rejection, adaptive: Option<Adaptive>) -> Refusal {
         self.readers.per_key.iter().for_each(|(key, _)| key.advise(head));
-        if let Some(adaptive) =
+        if let Some((adaptive, _)) =
             adaptive.filter(|_| Arc::ptr_eq(&rejection.tag, &self.limiter.pool.tags[0]))
         {
             adaptive.refused();
@@ -202,19 +207,20 @@ impl<R: 'static> ConcurrencyGate<R> {
 /// The request's [`UpgradePermit`], made if need be, if it asks for an upgrade.
 #[inline]
 pub(crate) fn upgrade_permit<R: 'static>(head: &mut R) -> Option<&mut UpgradePermit> {
-    let head = as_http_mut(head).filter(|head| asks_for_upgrade(head))?;
+    let head = as_http_mut(head).filter(|head| asks_for_upgrade(&head.method, &head.headers))?;
     Some(head.extensions.get_or_insert_default())
 }
 
 #[inline(always)]
-fn asks_for_upgrade(head: &Parts) -> bool {
-    head.method == Method::CONNECT || head.headers.contains_key(UPGRADE)
+fn asks_for_upgrade(method: &Method, headers: &HeaderMap) -> bool {
+    method == Method::CONNECT || headers.contains_key(UPGRADE)
 }
 
 impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
     type Head = R;
     type Transport = R;
     type Ticket = ConcurrencyTicket;
+    type Pass = ConcurrencyTicket;
     type Wait = ConcurrencyWait;
 
     #[inline(always)]
@@ -227,10 +233,13 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
     }
 
     #[inline(always)]
-    fn wave_through(&self, head: &R) -> Result<ConcurrencyTicket, Option<Glance>> {
-        if !self.0.is_blind || as_http(head).is_some_and(asks_for_upgrade) {
-            return Err(None);
-        }
+    fn look(&self, outline: Option<Outline<'_>>) -> Look {
+        let upgrades = |outline: Outline<'_>| asks_for_upgrade(outline.method, outline.headers);
+        if self.0.is_blind && !outline.is_some_and(upgrades) { Look::Key(0) } else { Look::InFull }
+    }
+
+    #[inline(always)]
+    fn wave_through(&self, _: u64) -> Result<ConcurrencyTicket, Option<Glance>> {
         self.try_reserve().ok_or(None)
     }
 
@@ -264,7 +273,10 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
             }
         };
         match gate.finish(&claim, acquired).await {
-            Ok((permit, remote)) => Ok(gate.admit(head, &claim, permit, remote, adaptive)),
+            Ok((permit, remote)) => {
+                let adaptive = adaptive.map(|(pool, _)| (pool, gate.limiter.pool.clock.now()));
+                Ok(gate.admit(head, &claim, permit, remote, adaptive))
+            }
             Err(rejection) => Err(gate.refusal(head, rejection, adaptive)),
         }
     }

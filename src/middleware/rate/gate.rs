@@ -2,13 +2,14 @@
 
 use smallvec::smallvec;
 
+use super::short_way::RatePass;
 use super::ticket::{Paid, RateTicket};
 use super::{RateGate, RateLimitLayer};
 use crate::clock::{FOREVER, SECOND};
-use crate::key_value::KeyWriter;
 use crate::middleware::blocking::Reserve;
 use crate::middleware::common::Common;
-use crate::middleware::gate::{Entry, Gate, Glance, Refusal};
+use crate::middleware::gate::{Entry, Gate, Glance, Look, Refusal};
+use crate::middleware::transport::Outline;
 use crate::policy::Given;
 use crate::protocol::{as_http, as_http_mut, grpc};
 use crate::rate::{Charges, Meter, Step, Waiting};
@@ -73,11 +74,7 @@ impl<R: Send + 'static> RateLimitLayer<R> {
         } else {
             Vec::new()
         };
-        RateTicket {
-            gate: self.0.clone(),
-            paid: Paid::Itemised(Box::new((charges, meter, watches))),
-            now,
-        }
+        RateTicket(Box::new(Paid { gate: self.0.clone(), charges, now, meter, watches }))
     }
 
     /// Asks the shadow limits, and leaves on the request what the handler asked for.
@@ -113,6 +110,7 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
     type Head = R;
     type Transport = R;
     type Ticket = RateTicket<R>;
+    type Pass = RatePass;
     type Wait = RateWait;
 
     #[inline(always)]
@@ -127,19 +125,22 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
     }
 
     #[inline(always)]
-    fn wave_through(&self, head: &R) -> Result<RateTicket<R>, Option<Glance>> {
-        let RateGate { policy, common, is_plain, .. } = &*self.0;
-        let (account, key) = policy.lone_limit().filter(|_| *is_plain).ok_or(None)?;
-        if common.is_exempt(head) {
-            return Err(None);
+    fn look(&self, outline: Option<Outline<'_>>) -> Look {
+        match &self.0.short_way {
+            Some(way) if self.0.common.options.exempt.is_empty() => way.look(outline),
+            Some(_) => Look::Closer,
+            None => Look::InFull,
         }
-        let now = policy.stack.clock.now();
-        let key = match key {
-            Some(key) => key.of(head, KeyWriter::new()).map_err(|_| None)?,
-            None => 0,
-        };
-        let standing = account.ledger.try_charge(key, 1, now).ok_or(Some(Glance { key, now }))?;
-        Ok(RateTicket { gate: self.0.clone(), paid: Paid::One { key, standing }, now })
+    }
+
+    #[inline(always)]
+    fn look_closer(&self, head: &R) -> Option<u64> {
+        self.0.short_way.as_ref().filter(|_| !self.0.common.is_exempt(head))?.key(head)
+    }
+
+    #[inline(always)]
+    fn wave_through(&self, key: u64) -> Result<RatePass, Option<Glance>> {
+        self.0.short_way.as_ref().ok_or(None)?.charge(key)
     }
 
     #[inline]

@@ -1,11 +1,13 @@
 //! The rate limit layer and its settings.
 
 mod gate;
+mod short_way;
 mod ticket;
 
 use std::sync::Arc;
 
 use http::request::Parts;
+use short_way::ShortWay;
 
 use super::Gated;
 use super::blocking::{BlockingLayer, NEEDS_THE_REQUEST};
@@ -46,6 +48,7 @@ struct RateGate<R> {
     exposes_decision: bool,
     /// Whether an admission needs nothing but its charges.
     is_plain: bool,
+    short_way: Option<ShortWay<R>>,
 }
 
 /// What a [`Builder`] of rate limits collects.
@@ -152,7 +155,15 @@ impl<R: 'static> Buildable for RateLimitLayer<R> {
         common.describe_with(move |snapshot| stack.describe(snapshot));
         let is_plain =
             !(policy.has_shadows || policy.is_metered || policy.adapts || exposes_decision);
-        Ok(Self(Arc::new(RateGate { policy, common, headers, exposes_decision, is_plain })))
+        let short_way = is_plain.then(|| ShortWay::new(&policy, headers)).flatten();
+        Ok(Self(Arc::new(RateGate {
+            policy,
+            common,
+            headers,
+            exposes_decision,
+            is_plain,
+            short_way,
+        })))
     }
 }
 

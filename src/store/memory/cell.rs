@@ -111,8 +111,21 @@ impl Cell {
                 (*high, *low) = split(bits)?;
                 Some(standing)
             }
-            Self::Boxed(usage) => Self::try_charge_boxed(usage, home, now, cost),
+            Self::Boxed(usage) => {
+                // Taken apart, or the inline case's result would go through memory too.
+                let Standing { remaining, fresh_at, renews_at } =
+                    Self::try_charge_boxed(usage, home, now, cost)?;
+                Some(Standing { remaining, fresh_at, renews_at })
+            }
         }
+    }
+
+    /// What [`Cell::try_charge`] would make of an inline cell.
+    #[inline(always)]
+    pub(super) fn if_charged(&self, home: &Rate, now: u64, cost: u64) -> Option<(Self, Standing)> {
+        let Self::Inline { high, low } = *self else { return None };
+        let mut copy = Self::Inline { high, low };
+        copy.try_charge(home, now, cost).map(|standing| (copy, standing))
     }
 
     fn try_charge_boxed(usage: &mut Usage, home: &Rate, now: u64, cost: u64) -> Option<Standing> {

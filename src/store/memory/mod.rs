@@ -152,6 +152,18 @@ impl Ledger {
             choose(Verdict::Refuses { reason: Reason::QueueFull, retry_at: now + SECOND });
             return None;
         };
+        if charge.terms.is_none()
+            && charge.floor == 0
+            && let Some((charged, standing)) = cell.if_charged(&self.home.rate, now, charge.cost)
+        {
+            charge.paid = choose(Verdict::Fits) == Action::Charge;
+            if charge.paid {
+                (*cell, charge.standing) = (charged, standing);
+            } else {
+                charge.standing = cell.read(&self.home.rate, |usage| usage.standing(now));
+            }
+            return None;
+        }
         let (standing, action, place) = cell.edit(&self.home.rate, now, |usage| {
             usage.adopt(&terms.rate, now);
             let allowance = Allowance { max_wait: patience.under(terms), ban: self.ban() };
