@@ -1,4 +1,6 @@
 //! The Redis stores beside one script call for each request, on a server that this starts.
+//!
+//! `cargo bench --bench redis [hot] [spread] [alone] [algorithms] [tiered]`
 #![allow(clippy::disallowed_methods, reason = "benchmarks measure real time")]
 
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -166,10 +168,15 @@ fn main() {
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(),
     );
     heading("One call a request");
-    let bucket = Algorithm::TokenBucket;
-    exact(&runtime, &server, "One hot key, 256 in flight", (1, 256, 200), bucket, Some(0.25));
-    exact(&runtime, &server, "100,000 keys, 256 in flight", (100_000, 256, 200), bucket, Some(0.5));
-    exact(&runtime, &server, "1 in flight", (1, 1, 3_000), bucket, Some(1.1));
+    for (group, work, load, target) in [
+        ("hot", "One hot key, 256 in flight", (1, 256, 200), 0.25),
+        ("spread", "100,000 keys, 256 in flight", (100_000, 256, 200), 0.5),
+        ("alone", "1 in flight", (1, 1, 3_000), 1.1),
+    ] {
+        if wanted(group) {
+            exact(&runtime, &server, work, load, Algorithm::TokenBucket, Some(target));
+        }
+    }
     if wanted("algorithms") {
         for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingWindow, Algorithm::SlidingLog] {
             exact(
@@ -182,5 +189,7 @@ fn main() {
             );
         }
     }
-    tiered(&runtime, &server);
+    if wanted("tiered") {
+        tiered(&runtime, &server);
+    }
 }

@@ -75,15 +75,15 @@ impl<R: 'static> Budget<R> {
             cost,
             priority: common.priority(context),
         };
+        let mut charges = Charges::new();
         let reserved = async {
             common.shed(context).map_or(Ok(()), |refusal| Err(refusal.rejection))?;
-            let mut charges = Charges::new();
             if !common.is_exempt(context) {
                 policy.charges(context, given, &mut charges)?;
             }
-            policy.stack.acquire(charges, Patience::OF_QUOTA).await
+            policy.stack.acquire(&mut charges, Patience::OF_QUOTA).await
         };
-        let (mut charges, decision) = reserved.await.map_err(|mut rejection| {
+        let decision = reserved.await.map_err(|mut rejection| {
             common.refused(&mut rejection, Origin::Caller, context);
             rejection
         })?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::{Account, Charges, LimitHandle, Stack};
+use super::{Account, LimitHandle, Stack};
 use crate::clock::{Clock, SECOND};
 use crate::decision::Decision;
 use crate::error::{ConfigError, or_panic};
@@ -146,8 +146,7 @@ impl RateLimiter {
             0 => terms.rate.period.max(60 * SECOND),
             max_wait => max_wait,
         });
-        let charges: Charges = smallvec![charge];
-        Ok(self.stack.acquire(charges, patience).await?.1)
+        self.stack.acquire(&mut smallvec![charge], patience).await
     }
 
     /// For changing the quota while running, and for counts of keys.

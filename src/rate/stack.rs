@@ -38,7 +38,12 @@ pub(crate) trait Remote: Debug + Send + Sync {
     fn decide(&self, charges: &mut [Charge], patience: Patience, now: u64) -> Step;
 
     /// Pays the rest, and leaves each shadow limit's verdict in its charge.
-    fn acquire<'a>(&'a self, charges: &'a mut Charges, patience: Patience) -> RemoteFuture<'a, ()>;
+    fn acquire<'a>(
+        &'a self,
+        charges: &'a mut Charges,
+        patience: Patience,
+        arrived: u64,
+    ) -> RemoteFuture<'a, ()>;
 
     fn refund(&self, charge: &Charge, amount: u64);
 

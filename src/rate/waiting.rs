@@ -1,7 +1,7 @@
 //! A request between its arrival and its turn.
 
+use std::borrow::{Borrow, BorrowMut};
 use std::future::poll_fn;
-use std::mem;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
@@ -29,38 +29,40 @@ pub(crate) struct Place {
     pub(super) deadline: u64,
 }
 
-/// Dropping it gives back the place and whatever was paid so far.
-pub(crate) struct Waiting {
-    stack: Arc<Stack>,
-    charges: Charges,
+/// Dropping it before it has finished gives back the place and whatever was paid so far.
+pub(crate) struct Waiting<S: Borrow<Stack> = Arc<Stack>, C: BorrowMut<Charges> = Charges> {
+    stack: S,
+    pub(crate) charges: C,
     place: Option<Place>,
     patience: Patience,
     pub(crate) arrived: u64,
+    is_admitted: bool,
 }
 
-impl Waiting {
+impl<S: Borrow<Stack>, C: BorrowMut<Charges>> Waiting<S, C> {
     pub(crate) fn new(
-        stack: &Arc<Stack>,
-        charges: Charges,
+        stack: S,
+        charges: C,
         place: Option<Place>,
         patience: Patience,
         arrived: u64,
     ) -> Self {
-        Self { stack: stack.clone(), charges, place, patience, arrived }
+        Self { stack, charges, place, patience, arrived, is_admitted: false }
     }
 
     /// Waits in one line after another until every charge is paid or one is refused.
-    pub(crate) async fn finish(mut self) -> (Charges, Result<(), Rejection>) {
-        let mut result = match &self.stack.remote {
-            Some(remote) => remote.acquire(&mut self.charges, self.patience).await,
+    pub(crate) async fn finish(&mut self) -> Result<(), Rejection> {
+        let (stack, charges) = (self.stack.borrow(), self.charges.borrow_mut());
+        let mut result = match &stack.remote {
+            Some(remote) => remote.acquire(charges, self.patience, self.arrived).await,
             None => Ok(()),
         };
         while let Some(place) = self.place {
-            let served = turn(&self.stack, &self.charges[place.index], place).await;
-            let now = self.stack.clock.now();
-            let charge = &mut self.charges[place.index];
+            let served = turn(stack, &charges[place.index], place).await;
+            let now = stack.clock.now();
+            let charge = &mut charges[place.index];
             let Some(standing) = served else {
-                let account = self.stack.account(charge);
+                let account = stack.account(charge);
                 let under = Under::exactly(account.ledger.terms(charge));
                 let (_, fits_at) = account.ledger.peek(charge.key, &under, now);
                 result = Err(rejection(account, Reason::TimedOut, fits_at, now));
@@ -68,21 +70,23 @@ impl Waiting {
             };
             (charge.standing, charge.paid, self.place) = (standing, true, None);
             let patience = self.patience.after(now.saturating_sub(self.arrived));
-            match self.stack.decide(&mut self.charges, patience, now) {
+            match stack.decide(charges, patience, now) {
                 Step::Admitted => {}
                 Step::Refused(rejection) => result = Err(rejection),
                 Step::Queued(place) => self.place = place,
             }
         }
-        if result.is_err() {
-            self.give_back();
-        }
-        (mem::take(&mut self.charges), result)
+        self.is_admitted = result.is_ok();
+        self.give_back();
+        result
     }
 
     fn give_back(&mut self) {
-        let Self { stack, charges, place, .. } = self;
-        if let Some(Place { index, id, .. }) = place.take() {
+        if self.is_admitted {
+            return;
+        }
+        let (stack, charges) = (self.stack.borrow(), self.charges.borrow_mut());
+        if let Some(Place { index, id, .. }) = self.place.take() {
             let charge = &charges[index];
             stack.account(charge).ledger.abandon(charge.key, id, stack.clock.now());
         }
@@ -94,7 +98,7 @@ impl Waiting {
     }
 }
 
-impl Drop for Waiting {
+impl<S: Borrow<Stack>, C: BorrowMut<Charges>> Drop for Waiting<S, C> {
     fn drop(&mut self) {
         self.give_back();
     }
@@ -129,23 +133,19 @@ async fn turn(stack: &Stack, charge: &Charge, place: Place) -> Option<Standing> 
 impl Stack {
     /// Decides, and waits if need be.
     pub(crate) async fn acquire(
-        self: &Arc<Self>,
-        mut charges: Charges,
+        &self,
+        charges: &mut Charges,
         patience: Patience,
-    ) -> Result<(Charges, Decision), Rejection> {
+    ) -> Result<Decision, Rejection> {
         let arrived = self.clock.now();
-        let now = match self.decide(&mut charges, patience, arrived) {
+        let now = match self.decide(charges, patience, arrived) {
             Step::Admitted => arrived,
             Step::Refused(rejection) => return Err(rejection),
             Step::Queued(place) => {
-                let result;
-                (charges, result) =
-                    Waiting::new(self, charges, place, patience, arrived).finish().await;
-                result?;
+                Waiting::new(self, &mut *charges, place, patience, arrived).finish().await?;
                 self.clock.now()
             }
         };
-        let decision = self.decision(&charges, now, now.saturating_sub(arrived));
-        Ok((charges, decision))
+        Ok(self.decision(charges, now, now.saturating_sub(arrived)))
     }
 }

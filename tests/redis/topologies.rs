@@ -14,7 +14,7 @@ use crate::support::*;
 
 /// The rights that docs/redis.md lists.
 const RIGHTS: &str =
-    "~weir:* +select +eval +evalsha +time +type +get +mget +set +del +expire +@sortedset";
+    "~weir:* +select +eval +evalsha +time +type +exists +get +mget +set +del +expire +@sortedset";
 const CLUSTER_RIGHTS: &str = "+cluster|slots +asking +ping";
 
 async fn on_a_cluster(check: impl AsyncFn(Store<'_>)) {

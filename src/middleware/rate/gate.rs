@@ -54,7 +54,8 @@ impl<R: Send + 'static> RateLimitLayer<R> {
                 Entry::Refused(self.refusal(head, &charges, rejection, now))
             }
             Step::Queued(place) => {
-                let waiting = Waiting::new(&policy.stack, charges, place, patience(head), now);
+                let waiting =
+                    Waiting::new(policy.stack.clone(), charges, place, patience(head), now);
                 Entry::Later(RateWait(Some(waiting)))
             }
         }
@@ -158,7 +159,7 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
 
     async fn wait(&self, mut wait: RateWait, head: &mut R) -> Result<RateTicket<R>, Refusal> {
         let policy = &self.0.policy;
-        let waiting = loop {
+        let mut waiting = loop {
             if let Some(waiting) = wait.0 {
                 break waiting;
             }
@@ -169,8 +170,8 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
                 Entry::Later(wait) => wait,
             };
         };
-        let arrived = waiting.arrived;
-        let (charges, result) = waiting.finish().await;
+        let result = waiting.finish().await;
+        let (charges, arrived) = (std::mem::take(&mut waiting.charges), waiting.arrived);
         let now = policy.stack.clock.now();
         match result {
             Ok(()) => Ok(self.admit(head, charges, now, now.saturating_sub(arrived))),
@@ -191,11 +192,9 @@ impl<R: Send + 'static> Reserve for RateLimitLayer<R> {
     async fn reserve(self) -> RateTicket<R> {
         let stack = &self.0.policy.stack;
         loop {
-            let charges = self.0.policy.blind_charges().unwrap_or_default();
-            let wait = match stack.acquire(charges, Patience::Exactly(FOREVER)).await {
-                Ok((charges, _)) => {
-                    return self.ticket(charges, None, stack.clock.now());
-                }
+            let mut charges = self.0.policy.blind_charges().unwrap_or_default();
+            let wait = match stack.acquire(&mut charges, Patience::Exactly(FOREVER)).await {
+                Ok(_) => return self.ticket(charges, None, stack.clock.now()),
                 // A full line, a ban, or a quota of zero that may yet be raised.
                 Err(rejection) => {
                     rejection.retry_after.unwrap_or(SECOND).clamp(SECOND / 100, SECOND)

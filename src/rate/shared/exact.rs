@@ -75,6 +75,7 @@ impl Shared {
         &self,
         charges: &mut Charges,
         patience: Patience,
+        arrived: u64,
     ) -> Result<(), Rejection> {
         // Shadow limits go in the same batch, each on its own, and take a turn without waiting.
         let is_shadow = |charge: &Charge| {
@@ -86,7 +87,7 @@ impl Shared {
                 (index, self.link.ask(self.decision(charges, &[index], patience, Some(index))))
             })
             .collect();
-        let result = self.enforce(charges, patience).await;
+        let result = self.enforce(charges, patience, arrived).await;
         for (index, answer) in shadows {
             if let Ok(Answer { records, .. }) = answer.await {
                 self.apply(&mut charges[index], &records[0], 0, self.clock.now());
@@ -95,12 +96,20 @@ impl Shared {
         result
     }
 
-    async fn enforce(&self, charges: &mut Charges, patience: Patience) -> Result<(), Rejection> {
-        let arrived = self.clock.now();
+    async fn enforce(
+        &self,
+        charges: &mut Charges,
+        patience: Patience,
+        arrived: u64,
+    ) -> Result<(), Rejection> {
         // What the last verdicts call for, if it is to wait.
         let mut plan: Option<Tally> = None;
-        for _ in 0..MAX_ROUNDS * charges.len() {
-            let patience = patience.after(self.clock.now().saturating_sub(arrived));
+        for round in 0..MAX_ROUNDS * charges.len() {
+            if charges.iter().all(|charge| !self.is_open(charge)) {
+                return Ok(());
+            }
+            let waited = if round == 0 { 0 } else { self.clock.now().saturating_sub(arrived) };
+            let patience = patience.after(waited);
             let action = |index: usize| {
                 let charge = &charges[index];
                 let keyed = self.limit(charge).account.tag.keyed;
@@ -108,16 +117,14 @@ impl Shared {
             };
             let open = (0..charges.len()).filter(|index| self.is_open(&charges[*index]));
             let asked: Indices = open.filter(|index| action(*index) != Action::Leave).collect();
-            if asked.is_empty() {
-                return Ok(());
-            }
             let joining = asked.iter().copied().find(|index| action(*index) == Action::Join);
             let place = joining
                 .map(|index| Place::take(self.limit(&charges[index]), &charges[index]))
                 .transpose()?;
 
+            // The rare ways are boxed, which keeps this future small.
             match self.ask_for(charges, &asked, patience, joining).await {
-                Err(failure) => return self.fall_back(charges, patience, failure).await,
+                Err(failure) => return Box::pin(self.fall_back(charges, patience, failure)).await,
                 Ok(false) => {
                     let tally = self.tally(charges);
                     self.refusal(&tally, self.clock.now()).map_or(Ok(()), Err)?;
@@ -126,7 +133,7 @@ impl Shared {
                 Ok(true) => {
                     plan = None;
                     if let Some((index, place)) = joining.zip(place) {
-                        self.await_turn(&mut charges[index], place).await;
+                        Box::pin(self.await_turn(&mut charges[index], place)).await;
                     }
                 }
             }
@@ -165,7 +172,10 @@ impl Shared {
             let numbers = [charge.floor, max_wait / 1_000, terms.max_wait / 1_000, micros(ban)];
             limit.ask(charge.key, &terms.rate, charge.cost, numbers, joining == Some(*index))
         };
-        Operation { kind: Kind::Decide, asks: asked.iter().map(ask).collect() }
+        let mut operation =
+            Operation { kind: Kind::Decide, asks: SmallVec::with_capacity(asked.len()) };
+        asked.iter().for_each(|index| operation.asks.push(ask(index)));
+        operation
     }
 
     /// Charges all of `asked` or none, and says which.
@@ -177,14 +187,23 @@ impl Shared {
         joining: Option<usize>,
     ) -> Result<bool, Failure> {
         let whole = self.decision(charges, asked, patience, joining);
-        let tags: SmallVec<[u64; 4]> = whole.asks.iter().map(|(name, _)| name.tag()).collect();
-        if !self.link.is_cluster() || tags.iter().all(|tag| *tag == tags[0]) {
-            let answer = self.link.ask(whole).await?;
-            return Ok(self.apply_all(charges, asked, &answer, patience));
+        let tag = |index: usize| whole.asks[index].0.tag();
+        if self.link.is_cluster() && (1..asked.len()).any(|index| tag(index) != tag(0)) {
+            let by_tag = (0..asked.len()).map(|index| (tag(index), asked[index])).collect();
+            return Box::pin(self.ask_apart(charges, by_tag, patience, joining)).await;
         }
+        let answer = self.link.ask(whole).await?;
+        Ok(self.apply_all(charges, asked, &answer, patience))
+    }
 
-        // A script reaches one slot only, so the slots are charged apart, and refunded if need be.
-        let mut by_tag: Vec<_> = tags.into_iter().zip(asked.iter().copied()).collect();
+    /// A script reaches one slot only, so the slots are charged apart, and refunded if need be.
+    async fn ask_apart(
+        &self,
+        charges: &mut [Charge],
+        mut by_tag: Vec<(u64, usize)>,
+        patience: Patience,
+        joining: Option<usize>,
+    ) -> Result<bool, Failure> {
         by_tag.sort_unstable();
         let groups: Vec<Indices> = by_tag
             .chunk_by(|a, b| a.0 == b.0)
@@ -199,7 +218,7 @@ impl Shared {
             let charged = answer.map(|answer| self.apply_all(charges, group, &answer, patience));
             result = result.and_then(|all| Ok(charged? && all));
         }
-        for index in asked.iter().filter(|_| result != Ok(true)) {
+        for (_, index) in by_tag.iter().filter(|_| result != Ok(true)) {
             let charge = &mut charges[*index];
             if std::mem::take(&mut charge.paid) {
                 self.limit(charge).refund(charge, charge.cost);

@@ -179,11 +179,11 @@ impl Shared {
                 }
             }
         }
-        let (paid, _) = self.in_memory.acquire(in_memory, patience).await?;
+        let _ = self.in_memory.acquire(&mut in_memory, patience).await?;
         let local = charges
             .iter_mut()
             .filter(|charge| !charge.paid && matches!(charge.receipt, Receipt::Local(_)));
-        for (charge, paid) in local.zip(paid) {
+        for (charge, paid) in local.zip(in_memory) {
             charge.standing =
                 Standing { remaining: paid.standing.remaining / PARTS, ..paid.standing };
             charge.paid = true;

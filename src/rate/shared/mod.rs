@@ -183,8 +183,13 @@ impl Remote for Shared {
         self.decide_without_asking(charges, patience, now)
     }
 
-    fn acquire<'a>(&'a self, charges: &'a mut Charges, patience: Patience) -> RemoteFuture<'a, ()> {
-        Box::pin(self.ask_redis(charges, patience))
+    fn acquire<'a>(
+        &'a self,
+        charges: &'a mut Charges,
+        patience: Patience,
+        arrived: u64,
+    ) -> RemoteFuture<'a, ()> {
+        Box::pin(self.ask_redis(charges, patience, arrived))
     }
 
     fn refund(&self, charge: &Charge, amount: u64) {

@@ -115,12 +115,25 @@ pub(crate) fn micros(nanos: u64) -> u64 {
 }
 
 /// Numbers things from 1 in order of first appearance, as Lua counts.
-struct Numbering<T>(AHashMap<T, u16>);
+struct Numbering<T> {
+    numbers: AHashMap<T, u16>,
+    /// Mostly the next is the same, and then needs no hashing.
+    last: Option<(T, u16)>,
+}
 
-impl<T: Eq + Hash> Numbering<T> {
-    fn of(&mut self, thing: T, if_new: impl FnOnce()) -> u16 {
-        let next = self.0.len() as u16 + 1;
-        *self.0.entry(thing).or_insert_with(|| (if_new(), next).1)
+impl<T: Copy + Eq + Hash> Numbering<T> {
+    fn with_capacity(capacity: usize) -> Self {
+        Self { numbers: AHashMap::with_capacity(capacity), last: None }
+    }
+
+    fn of(&mut self, thing: &T, if_new: impl FnOnce()) -> u16 {
+        if let Some((_, number)) = self.last.as_ref().filter(|(last, _)| last == thing) {
+            return *number;
+        }
+        let next = self.numbers.len() as u16 + 1;
+        let number = *self.numbers.entry(*thing).or_insert_with(|| (if_new(), next).1);
+        self.last = Some((*thing, number));
+        number
     }
 }
 
@@ -147,9 +160,9 @@ impl Call {
     pub(super) fn new(operations: usize) -> Self {
         Self {
             keys: Vec::new(),
-            key_numbers: Numbering(AHashMap::with_capacity(operations)),
+            key_numbers: Numbering::with_capacity(operations),
             asks: Vec::new(),
-            ask_numbers: Numbering(AHashMap::new()),
+            ask_numbers: Numbering::with_capacity(1),
             operations: Vec::new(),
             records: 0,
             decisions: AHashMap::with_capacity(operations),
@@ -159,8 +172,8 @@ impl Call {
     pub(super) fn push(&mut self, operation: &Operation) -> Seat {
         let mut numbers = SmallVec::new();
         for (name, ask) in &operation.asks {
-            numbers.push(self.key_numbers.of(name.id(), || self.keys.push(name.text())));
-            numbers.push(self.ask_numbers.of(*ask, || write_ask(&mut self.asks, ask)));
+            numbers.push(self.key_numbers.of(&name.id(), || self.keys.push(name.text())));
+            numbers.push(self.ask_numbers.of(ask, || write_ask(&mut self.asks, ask)));
         }
         // Each waiter needs a turn of its own, and no decision may move ahead of an adjustment.
         let merges =
@@ -189,7 +202,7 @@ impl Call {
     pub(super) fn input(&self, deadline: u64, node: u64, serial: u64) -> Vec<u8> {
         let mut input = Vec::with_capacity(26 + self.asks.len() + self.operations.len());
         [deadline, node, serial].into_iter().for_each(|number| input.put_f64_le(number as f64));
-        input.put_u16_le(self.ask_numbers.0.len() as u16);
+        input.put_u16_le(self.ask_numbers.numbers.len() as u16);
         input.put_slice(&self.asks);
         input.put_slice(&self.operations);
         input
@@ -231,7 +244,9 @@ impl Seat {
             }
             record
         };
-        shared.map(own).collect()
+        let mut records = Records::new();
+        shared.for_each(|shared| records.push(own(shared)));
+        records
     }
 }
 

@@ -14,7 +14,7 @@
 
 local DECIDE, PEEK, ADD, REFUND, RESTART, LEASE, PERMIT = 1, 2, 3, 4, 5, 6, 7
 local FITS, WAITS, LIMITED, BANNED, FOREIGN = 0, 1, 2, 3, 4
-local LEASE_LIFE, PERMIT_LIFE, SETTLING_TIME = 2e6, 5e6, 1e5
+local SETTLING_TIME = 1e5
 
 local input = ARGV[1]
 local deadline, node, serial, ask_count, position = unpack_bytes('<dddH', input)
@@ -139,82 +139,107 @@ local function decide(count, times)
   end
 end
 
----Sets what this node holds.
----@param s State
----@param amount number
----@param life number
-local function hold(s, amount, life)
-  s.holds = s.holds or {}
-  local old = s.holds[node]
-  s.held, s.changed = s.held + amount - (old and old[1] or 0), true
-  s.holds[node] = amount > 0 and { amount, s.at + life } or nil
-end
+---Gives the function that runs any operation but a decision.
+---@return fun(kind: integer, count: integer)
+local function make_others()
+  local LEASE_LIFE, PERMIT_LIFE = 2e6, 5e6
 
----@param s State
----@return number
-local function held_here(s)
-  return s.holds and s.holds[node] and s.holds[node][1] or 0
-end
+  ---Sets what this node holds.
+  ---@param s State
+  ---@param amount number
+  ---@param life number
+  local function hold(s, amount, life)
+    s.holds = s.holds or {}
+    local old = s.holds[node]
+    s.held, s.changed = s.held + amount - (old and old[1] or 0), true
+    s.holds[node] = amount > 0 and { amount, s.at + life } or nil
+  end
 
----Takes permits under all the limits or none. A flagged ask first says what this node holds.
----@param count integer
-local function permit(count)
-  local granted = 1
-  for i = 1, count do
-    local s, ask = keys[i], wants[i]
-    if ask.flag then
-      hold(s, ask.b, PERMIT_LIFE)
+  ---@param s State
+  ---@return number
+  local function held_here(s)
+    return s.holds and s.holds[node] and s.holds[node][1] or 0
+  end
+
+  ---Takes permits under all the limits or none. A flagged ask first says what this node holds.
+  ---@param count integer
+  local function permit(count)
+    local granted = 1
+    for i = 1, count do
+      local s, ask = keys[i], wants[i]
+      if ask.flag then
+        hold(s, ask.b, PERMIT_LIFE)
+      end
+      verdicts[i] = s.held + ask.amount > ask.a and LIMITED or FITS
+      granted = verdicts[i] == FITS and granted or 0
     end
-    verdicts[i] = s.held + ask.amount > ask.a and LIMITED or FITS
-    granted = verdicts[i] == FITS and granted or 0
-  end
-  for i = 1, count do
-    local s = keys[i]
-    if granted * wants[i].amount > 0 then
-      hold(s, held_here(s) + wants[i].amount, PERMIT_LIFE)
+    for i = 1, count do
+      local s = keys[i]
+      if granted * wants[i].amount > 0 then
+        hold(s, held_here(s) + wants[i].amount, PERMIT_LIFE)
+      end
+      replies[#replies + 1] = pack('<Bddddddd', verdicts[i], granted, 0, s.held, 0, 0, 0, 0)
     end
-    replies[#replies + 1] = pack('<Bddddddd', verdicts[i], granted, 0, s.held, 0, 0, 0, 0)
+  end
+
+  ---Charges what this node has used of its lease, and tops the lease up. The ask's numbers are what
+  ---the node still has, what it gives back, and by how much leases may overdraw the quota.
+  ---@param s State
+  ---@param ask Ask
+  local function lease(s, ask)
+    charge(s, max(0, held_here(s) - ask.a - ask.b), s.at)
+    hold(s, ask.a, LEASE_LIFE)
+    if s.rate.algorithm.open then
+      s.rate.algorithm.open(s)
+    end
+    local capacity = s.rate.capacity
+    local free = capacity - s.rate.algorithm.spent(s) - max(0, s.held - ask.c)
+    -- Half of the burst stays out of leases, for exact requests and for nodes that join.
+    local granted = max(0, min(ask.amount, free, floor(capacity / 2) - s.held))
+    hold(s, ask.a + granted, LEASE_LIFE)
+    reply(s, granted, granted < ask.amount and granted >= free and LIMITED or FITS, earliest(s, 1))
+  end
+
+  ---@param kind integer
+  ---@param s State
+  ---@param ask Ask
+  local function adjust(kind, s, ask)
+    local algorithm = s.rate.algorithm
+    if kind == ADD then
+      charge(s, ask.amount, s.at)
+    elseif kind == REFUND then
+      -- A turn that later turns were counted from cannot be given to someone else.
+      local is_built_on = ask.flag and algorithm == bucket and algorithm.fresh_at(s) > ask.a + 1
+      algorithm.refund(s, is_built_on and 0 or ask.amount, ask.a)
+      s.changed = true
+    elseif kind == RESTART then
+      s.x, s.y, s.z, s.w, s.has_hits, s.banned_until, s.surplus_until = 0, 0, 0, 0, false, 0, 0
+      charge(s, ask.amount, s.at)
+    end
+    reply(s, 1, FITS, max(earliest(s, 1), s.banned_until))
+  end
+
+  return function(kind, count)
+    if kind == PERMIT then
+      permit(count)
+    elseif kind == LEASE then
+      lease(keys[1], wants[1])
+    else
+      adjust(kind, keys[1], wants[1])
+    end
   end
 end
 
----Charges what this node has used of its lease, and tops the lease up. The ask's numbers are what
----the node still has, what it gives back, and by how much leases may overdraw the quota.
----@param s State
----@param ask Ask
-local function lease(s, ask)
-  charge(s, max(0, held_here(s) - ask.a - ask.b), s.at)
-  hold(s, ask.a, LEASE_LIFE)
-  if s.rate.algorithm == window and s.x == 0 then
-    s.x = end_of_window(s.rate, s.at)
+-- MGET gives nothing for a key of another type too. One more call tells whether there is any.
+local values, unread = call('MGET', unpack(KEYS)), {}
+for i = 1, #values do
+  if not values[i] then
+    unread[#unread + 1] = KEYS[i]
   end
-  local capacity = s.rate.capacity
-  local free = capacity - s.rate.algorithm.spent(s) - max(0, s.held - ask.c)
-  -- Half of the burst stays out of leases, for exact requests and for nodes that join.
-  local granted = max(0, min(ask.amount, free, floor(capacity / 2) - s.held))
-  hold(s, ask.a + granted, LEASE_LIFE)
-  reply(s, granted, granted < ask.amount and granted >= free and LIMITED or FITS, earliest(s, 1))
 end
+local read_unread = unread[1] and call('EXISTS', unpack(unread)) > 0 and read_other_type or fresh
 
----@param kind integer
----@param s State
----@param ask Ask
-local function adjust(kind, s, ask)
-  local algorithm = s.rate.algorithm
-  if kind == ADD then
-    charge(s, ask.amount, s.at)
-  elseif kind == REFUND then
-    -- A turn that later turns were counted from cannot be given to someone else.
-    local is_built_on = ask.flag and algorithm == bucket and algorithm.fresh_at(s) > ask.a + 1
-    algorithm.refund(s, is_built_on and 0 or ask.amount, ask.a)
-    s.changed = true
-  elseif kind == RESTART then
-    s.x, s.y, s.z, s.w, s.has_hits, s.banned_until, s.surplus_until = 0, 0, 0, 0, false, 0, 0
-    charge(s, ask.amount, s.at)
-  end
-  reply(s, 1, FITS, max(earliest(s, 1), s.banned_until))
-end
-
-local values = call('MGET', unpack(KEYS))
+local run_other
 ---@type table<integer, State|false>
 local states = {}
 
@@ -228,7 +253,11 @@ while position <= #input do
     ask = asks[ask]
     local s = states[key]
     if s == nil then
-      s = read(KEYS[key], values[key], ask.rate, ask.now)
+      if values[key] then
+        s = parse(KEYS[key], values[key])
+      else
+        s = read_unread(KEYS[key], ask.rate, ask.now)
+      end
       states[key] = s
     end
     if s then
@@ -250,12 +279,9 @@ while position <= #input do
     replies[#replies + 1] = string.rep(pack('<Bddddddd', FOREIGN, 0, 0, 0, 0, 0, 0, 0), count)
   elseif kind == DECIDE then
     decide(count, times)
-  elseif kind == PERMIT then
-    permit(count)
-  elseif kind == LEASE then
-    lease(keys[1], wants[1])
   else
-    adjust(kind, keys[1], wants[1])
+    run_other = run_other or make_others()
+    run_other(kind, count)
   end
 end
 

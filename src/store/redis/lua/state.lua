@@ -5,6 +5,8 @@ local FOREVER = 2 ^ 53
 
 ---@type table<string, Rate|false>
 local rates = {}
+---@type Algorithm?, Algorithm?
+local window, log
 
 ---@param signature string
 ---@return Rate|false
@@ -12,6 +14,8 @@ local function rate_of(signature)
   if rates[signature] == nil then
     local magic, shape, count, period, capacity, detail = unpack_bytes(SIGNATURE, signature)
     local is_window = shape == ANCHORED or shape == CLOCK or (shape > MONTH and shape <= MONTH + 31)
+    window = window or is_window and make_window() or nil
+    log = log or shape == LOG and make_log() or nil
     local algorithm = shape == BUCKET and bucket or shape == LOG and log or is_window and window
     local is_sane = count >= 1 and period > 0 and capacity >= 0
       and count + period + capacity + math.abs(detail) < FOREVER
@@ -69,14 +73,10 @@ end
 
 ---The key's state, or false if what is there is not ours. That is left as it is.
 ---@param key string
----@param value string|false what MGET gave, which is nothing for a key of another type too
 ---@param rate Rate
 ---@param now number
 ---@return State|false
-local function read(key, value, rate, now)
-  if value then
-    return parse(key, value)
-  end
+local function read_other_type(key, rate, now)
   local kind = call('TYPE', key).ok
   if kind == 'none' then
     return fresh(key, rate, now)
@@ -126,14 +126,8 @@ local function convert(s, new)
   if algorithm ~= old.algorithm then
     s.x, s.y, s.z, s.w, s.has_hits = 0, 0, 0, 0, false
     algorithm.charge(s, min(spent, new.capacity), now)
-  elseif algorithm == bucket then
-    s.x = min(ceil(s.x / old.period * new.period), new.capacity * new.period)
-  elseif algorithm == log then
-    s.z = 0
-    log.advance(s, now)
-  elseif s.x > 0 then
-    local ends_at = end_of_window(new, max(now, s.z))
-    s.x = new.shape == ANCHORED and min(s.x, ends_at) or ends_at
+  else
+    algorithm.convert(s, old)
   end
 
   local kept = algorithm.spent(s)
