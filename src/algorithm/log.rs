@@ -10,8 +10,10 @@ use crate::quota::{Rate, Shape};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Log {
-    hits: VecDeque<Hit>,
-    /// The running total before the first of `hits`.
+    /// Apart from the others, as most keys have no other and most charges touch no other.
+    newest: Option<Hit>,
+    older: VecDeque<Hit>,
+    /// The running total before the first hit.
     dropped: u64,
     slot_ends_at: u64,
 }
@@ -29,7 +31,7 @@ fn slot(rate: &Rate) -> u64 {
 
 impl Log {
     pub(super) fn is_empty(&self) -> bool {
-        self.hits.is_empty()
+        self.newest.is_none()
     }
 
     /// Hits keep their times; those that have lapsed must not come back under a longer period.
@@ -39,24 +41,35 @@ impl Log {
     }
 
     #[inline(always)]
-    fn lapsed(&self, rate: &Rate, now: u64) -> usize {
-        let is_lapsed = |hit: &Hit| hit.at + rate.period <= now;
-        if !self.hits.front().is_some_and(is_lapsed) {
+    fn hit(&self, index: usize) -> Option<Hit> {
+        self.older.get(index).copied().or(self.newest.filter(|_| index == self.older.len()))
+    }
+
+    /// For how many hits from the oldest on `holds` is true.
+    #[inline(always)]
+    fn leading(&self, holds: impl Fn(&Hit) -> bool) -> usize {
+        if !self.hit(0).is_some_and(|oldest| holds(&oldest)) {
             return 0;
         }
-        // Usually only a few have lapsed, so look near the front before searching it all.
-        let few = self.hits.iter().take(8).position(|hit| !is_lapsed(hit));
-        few.unwrap_or_else(|| self.hits.partition_point(is_lapsed))
+        // Usually they are few, so look near the front before searching it all.
+        let few = self.older.iter().take(8).position(|hit| !holds(hit));
+        let older = few.unwrap_or_else(|| self.older.partition_point(&holds));
+        older + usize::from(older == self.older.len() && self.newest.as_ref().is_some_and(holds))
+    }
+
+    #[inline(always)]
+    fn lapsed(&self, rate: &Rate, now: u64) -> usize {
+        self.leading(|hit| hit.at + rate.period <= now)
     }
 
     #[inline(always)]
     fn total_before(&self, index: usize) -> u64 {
-        index.checked_sub(1).map_or(self.dropped, |last| self.hits[last].total)
+        index.checked_sub(1).and_then(|last| self.hit(last)).map_or(self.dropped, |hit| hit.total)
     }
 
     #[inline(always)]
     fn total(&self) -> u64 {
-        self.hits.back().map_or(self.dropped, |hit| hit.total)
+        self.newest.map_or(self.dropped, |hit| hit.total)
     }
 
     #[inline(always)]
@@ -64,9 +77,10 @@ impl Log {
         let lapsed = self.lapsed(rate, now);
         if lapsed > 0 {
             self.dropped = self.total_before(lapsed);
-            self.hits.drain(..lapsed);
-            if self.hits.capacity() > 16.max(4 * self.hits.len()) {
-                self.hits.shrink_to(2 * self.hits.len());
+            self.newest.take_if(|_| lapsed > self.older.len());
+            self.older.drain(..lapsed.min(self.older.len()));
+            if self.older.capacity() > 16.max(4 * self.older.len()) {
+                self.older.shrink_to(2 * self.older.len());
             }
         }
     }
@@ -74,10 +88,8 @@ impl Log {
     /// When `excess` has lapsed, counting from the running total `start`.
     fn lapse_of(&self, rate: &Rate, now: u64, start: u64, excess: u64) -> u64 {
         let before = start.wrapping_sub(self.dropped);
-        let is_short = |hit: &Hit| hit.total.wrapping_sub(self.dropped) < before + excess;
-        let near_front = self.hits.iter().take(8).position(|hit| !is_short(hit));
-        let index = near_front.unwrap_or_else(|| self.hits.partition_point(is_short));
-        self.hits.get(index).map_or(now, |hit| hit.at) + rate.period
+        let index = self.leading(|hit| hit.total.wrapping_sub(self.dropped) < before + excess);
+        self.hit(index).map_or(now, |hit| hit.at) + rate.period
     }
 }
 
@@ -107,12 +119,12 @@ impl Count for Log {
             return;
         }
         let total = self.total().wrapping_add(cost);
-        match self.hits.back_mut() {
+        match &mut self.newest {
             Some(last) if now < self.slot_ends_at || now <= last.at => {
                 *last = Hit { at: now.max(last.at), total };
             }
             _ => {
-                self.hits.push_back(Hit { at: now, total });
+                self.older.extend(self.newest.replace(Hit { at: now, total }));
                 self.slot_ends_at = now + slot(rate);
             }
         }
@@ -120,18 +132,15 @@ impl Count for Log {
 
     fn refund(&mut self, rate: &Rate, now: u64, amount: u64, lapses_at: u64) {
         let charged_at = lapses_at.saturating_sub(rate.period);
-        let index = self.hits.partition_point(|hit| hit.at < charged_at);
-        let hit = self.hits.get(index).filter(|hit| hit.at - charged_at <= slot(rate));
+        let index = self.leading(|hit| hit.at < charged_at);
+        let hit = self.hit(index).filter(|hit| hit.at - charged_at <= slot(rate));
         let Some(hit) = hit.filter(|_| now < lapses_at) else { return };
         let cost = hit.total.wrapping_sub(self.total_before(index));
-        for later in self.hits.range_mut(index..) {
+        for later in self.older.range_mut(index..).chain(&mut self.newest) {
             later.total = later.total.wrapping_sub(amount.min(cost));
         }
-        if amount >= cost {
-            self.hits.remove(index);
-            if index == self.hits.len() {
-                self.slot_ends_at = 0;
-            }
+        if amount >= cost && self.older.remove(index).is_none() {
+            (self.newest, self.slot_ends_at) = (self.older.pop_back(), 0);
         }
     }
 
@@ -142,6 +151,6 @@ impl Count for Log {
 
     #[inline(always)]
     fn fresh_at(&self, rate: &Rate, now: u64) -> u64 {
-        self.hits.back().map_or(now, |hit| now.max(hit.at + rate.period))
+        self.newest.map_or(now, |hit| now.max(hit.at + rate.period))
     }
 }

@@ -3,6 +3,7 @@
 //! These names are `pub` only because public bounds mention them. Users cannot reach them.
 
 use std::convert::Infallible;
+use std::error::Error;
 use std::future::Future;
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ use http::HeaderMap;
 use super::common::Common;
 use super::transport::Outline;
 use crate::observe::{Outcome, Stopwatch};
-use crate::protocol::{Answers, Hold, Reply};
+use crate::protocol::{Answers, Hold, Reply, load_of_error, outcome_of_error};
 use crate::rejection::Rejection;
 
 pub trait Gate: Clone + Send + Sync + 'static {
@@ -114,6 +115,11 @@ pub trait Ticket: Send + Sync + Sized + 'static {
     /// The request is over.
     fn finish(self, outcome: Outcome);
 
+    /// The request is over, with an error that can be looked into.
+    fn fail(self, error: &(dyn Error + 'static)) {
+        self.finish(outcome_of_error(error));
+    }
+
     /// A response's head has come. Returns what must last as long as its body.
     fn hold(self, reply: &Reply<'_>) -> Hold;
 }
@@ -150,9 +156,13 @@ impl Ticket for Stopwatch {
         self.stop(Some(outcome));
     }
 
+    fn fail(self, error: &(dyn Error + 'static)) {
+        self.finish(load_of_error(error));
+    }
+
     /// The sample ends at the head, so that a long stream is not taken for a slow reply.
     fn hold(mut self, reply: &Reply<'_>) -> Hold {
-        let outcome = reply.any_refusal().or_else(|| reply.outcome());
+        let outcome = reply.load();
         self.stop(Some(outcome.unwrap_or(Outcome::Grpc(0))));
         if outcome.is_some() {
             Hold::default()
@@ -179,6 +189,10 @@ impl<T: Ticket> Ticket for Option<T> {
 
     fn finish(self, outcome: Outcome) {
         self.into_iter().for_each(|ticket| ticket.finish(outcome));
+    }
+
+    fn fail(self, error: &(dyn Error + 'static)) {
+        self.into_iter().for_each(|ticket| ticket.fail(error));
     }
 
     fn hold(self, reply: &Reply<'_>) -> Hold {

@@ -8,7 +8,7 @@ use super::BoxError;
 use super::common::Common;
 use super::gate::{Refusal, Ticket};
 use crate::observe::Outcome;
-use crate::protocol::{Hold, Reply, ResponseBody, outcome_of_error};
+use crate::protocol::{Hold, Reply, ResponseBody};
 
 /// What can be seen of an HTTP request without taking it apart, which copies it twice.
 #[derive(Clone, Copy, Debug)]
@@ -80,7 +80,7 @@ fn with_ticket<B: Body>(
 fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
     let error = error.into();
     if let Some(ticket) = ticket {
-        ticket.finish(outcome_of_error(&*error));
+        ticket.fail(&*error);
     }
     error
 }

@@ -1,6 +1,6 @@
 //! The one place that words a refusal, for HTTP and for gRPC.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -81,12 +81,13 @@ pub(crate) fn whole_seconds(wait: u64) -> u64 {
     wait.div_ceil(SECOND).max(1)
 }
 
+/// Most waits are short, and their text needs no allocation.
 fn seconds_header(wait: u64) -> HeaderValue {
-    const DIGITS: &str = "0123456789";
-    match whole_seconds(wait) as usize {
-        digit @ ..10 => HeaderValue::from_static(&DIGITS[digit..=digit]),
-        _ => whole_seconds(wait).into(),
-    }
+    static SHORT: LazyLock<[String; 61]> =
+        LazyLock::new(|| std::array::from_fn(|seconds| seconds.to_string()));
+    let seconds = whole_seconds(wait);
+    let short = usize::try_from(seconds).ok().and_then(|seconds| SHORT.get(seconds));
+    short.map_or_else(|| seconds.into(), |text| HeaderValue::from_static(text))
 }
 
 /// What the client is told of the cause. A set-up mistake is for the log alone.

@@ -19,7 +19,7 @@ pub(crate) use client_ip::{NO_PEER, Ranges, peer};
 use http::request::Parts;
 pub use quota_headers::QuotaHeaders;
 pub(crate) use quota_headers::{Item, Label};
-pub(crate) use reply::{Reply, outcome_of_error};
+pub(crate) use reply::{Reply, load_of_error, outcome_of_error};
 
 /// The request's head if it is HTTP. The check is settled at compile time.
 #[inline]

@@ -23,6 +23,11 @@ pub(crate) fn outcome_of_error(error: &(dyn Error + 'static)) -> Outcome {
     refused(error.downcast_ref()).unwrap_or(Outcome::Error)
 }
 
+/// As [`Reply::load`].
+pub(crate) fn load_of_error(error: &(dyn Error + 'static)) -> Outcome {
+    Rejection::find(error).map_or(Outcome::Error, outcome_of_refusal)
+}
+
 /// A response whose head has come. Its outcome is worked out only if asked for.
 pub struct Reply<'a> {
     pub(crate) status: StatusCode,
@@ -64,13 +69,12 @@ impl<'a> Reply<'a> {
         refused(self.extensions.get())
     }
 
-    /// Also a handler's own refusal, which earns no refund but says nothing of load either.
-    pub(crate) fn any_refusal(&self) -> Option<Outcome> {
+    /// The outcome as a sign of load. A handler's own refusal earns no refund, but is no failure.
+    pub(crate) fn load(&self) -> Option<Outcome> {
+        let refusal = self.extensions.get::<Rejection>();
         #[cfg(feature = "tonic")]
-        if let Some(status) = self.extensions.get::<tonic::Status>() {
-            return Rejection::find(status).map(outcome_of_refusal);
-        }
-        self.extensions.get().map(outcome_of_refusal)
+        let refusal = refusal.or_else(|| Rejection::find(self.extensions.get::<tonic::Status>()?));
+        refusal.map(outcome_of_refusal).or_else(|| self.outcome())
     }
 
     /// `None` for a gRPC call whose status is to come in the trailers.

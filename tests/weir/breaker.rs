@@ -144,6 +144,24 @@ async fn a_handlers_own_refusals_do_not_open_it() {
 }
 
 #[tokio::test]
+async fn a_handlers_own_refusal_as_an_error_is_neither_failure_nor_refunded() {
+    let refusal = Budget::new(Quota::per_hour(1)).reserve("a", 2).await.unwrap_err();
+    let limit = Limit::new("rate", Quota::per_hour(1_000)).adaptive(100);
+    let rate = RateLimitLayer::builder_for::<u8>().limit(limit).build().unwrap();
+    let adaptive = ConcurrencyLimitLayer::builder_for::<u8>(None).adaptive().build().unwrap();
+    let breaker = CircuitBreakerLayer::builder_for::<u8>().build().unwrap();
+    let service = tower::ServiceBuilder::new()
+        .layer((rate.clone(), adaptive.clone(), breaker))
+        .service_fn(|_| std::future::ready(Err::<(), _>(refusal.clone())));
+    for _ in 0..100 {
+        let error = tower::ServiceExt::oneshot(service.clone(), 0).await.unwrap_err();
+        assert_eq!(Rejection::find(&*error).unwrap().reason(), Reason::TooLarge);
+    }
+    assert_eq!(adaptive.snapshot().limits[0].limit, None);
+    assert_eq!(rate.handle("rate").unwrap().peek(&()).await.unwrap().remaining(), 900);
+}
+
+#[tokio::test]
 async fn a_grpc_web_status_is_read_from_the_last_frame_of_the_body() {
     use base64::{Engine, engine::general_purpose::STANDARD};
     let frame =

@@ -1,6 +1,7 @@
 //! How a concurrency layer decides, and what an admitted request holds.
 
 use std::any::Any;
+use std::error::Error;
 use std::sync::Arc;
 
 use http::header::UPGRADE;
@@ -19,7 +20,7 @@ use crate::middleware::transport::Outline;
 use crate::observe::{Outcome, Stopwatch};
 use crate::policy::{Choice, Key, Miss};
 use crate::pressure::SchedulingDelay;
-use crate::protocol::{Hold, Reply, as_http_mut};
+use crate::protocol::{Hold, Reply, as_http_mut, outcome_of_error};
 use crate::rejection::{Reason, Rejection};
 
 pub(super) struct ConcurrencyGate<R> {
@@ -322,6 +323,13 @@ impl Ticket for ConcurrencyTicket {
             Held::Own(permit) if outcome.is_refused() => permit.discard(),
             Held::Timed(mut timed) => timed.0.stop(Some(outcome)),
             _ => {}
+        }
+    }
+
+    fn fail(self, error: &(dyn Error + 'static)) {
+        match self.0 {
+            Held::Timed(timed) => timed.0.fail(error),
+            _ => self.finish(outcome_of_error(error)),
         }
     }
 

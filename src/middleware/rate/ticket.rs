@@ -1,5 +1,6 @@
 //! What a request holds once the rate limits have admitted it.
 
+use std::error::Error;
 use std::sync::Arc;
 
 use http::HeaderMap;
@@ -7,7 +8,7 @@ use http::HeaderMap;
 use super::RateGate;
 use crate::middleware::gate::Ticket;
 use crate::observe::{Outcome, Stopwatch};
-use crate::protocol::{Hold, Reply};
+use crate::protocol::{Hold, Reply, outcome_of_error};
 use crate::rate::{Charges, Meter};
 
 /// The charges of an admitted request, kept for its headers and for refunds. It is boxed, as
@@ -37,11 +38,16 @@ impl<R: 'static> Ticket for RateTicket<R> {
         }
     }
 
+    fn fail(mut self, error: &(dyn Error + 'static)) {
+        self.0.watches.drain(..).for_each(|watch| watch.fail(error));
+        self.finish(outcome_of_error(error));
+    }
+
     fn hold(mut self, reply: &Reply<'_>) -> Hold {
         let Paid { gate, meter, watches, .. } = &mut *self.0;
         if !watches.is_empty() {
             // A gRPC call is timed to its head, and may yet fail in its trailers.
-            let outcome = reply.outcome();
+            let outcome = reply.load();
             watches.iter_mut().for_each(|watch| watch.stop(outcome.or(Some(Outcome::Grpc(0)))));
             watches.retain(|_| outcome.is_none());
         }

@@ -98,7 +98,7 @@ impl<V: Default> Shard<V> {
 
     fn sweep(&mut self, appraiser: &impl Appraiser<V>) {
         let now = self.latest;
-        self.slots.retain(|slot| !appraiser.is_expired(&slot.value, now));
+        self.slots.retain(0, |slot| !appraiser.is_expired(&slot.value, now));
         self.evicted.take_if(|evicted| evicted.is_spent(now));
     }
 
@@ -125,17 +125,20 @@ impl<V: Default> Shard<V> {
         };
         let cut = *ranks.select_nth_unstable(last).1;
         let mut by_slot = by_slot.into_iter();
-        self.slots.retain(|slot| match by_slot.next().flatten().filter(|rank| *rank <= cut) {
-            // One-off keys are left out: a flood of them would take every cell.
-            Some((1 | 2, Worth::Throttled { recovers_at }, key)) => {
-                let evicted = self.evicted.get_or_insert_with(|| Evicted::new(max_keys).into());
-                evicted.remember(key, recovers_at);
-                false
-            }
-            Some(_) => false,
-            None => {
-                slot.age();
-                true
+        // It is about to fill up again.
+        self.slots.retain(max_keys, |slot| {
+            match by_slot.next().flatten().filter(|rank| *rank <= cut) {
+                // One-off keys are left out: a flood of them would take every cell.
+                Some((1 | 2, Worth::Throttled { recovers_at }, key)) => {
+                    let evicted = self.evicted.get_or_insert_with(|| Evicted::new(max_keys).into());
+                    evicted.remember(key, recovers_at);
+                    false
+                }
+                Some(_) => false,
+                None => {
+                    slot.age();
+                    true
+                }
             }
         });
         (before - self.slots.len()) as u64

@@ -111,7 +111,7 @@ impl<V: Default> Slots<V> {
     /// Adds a key that is not there yet.
     pub(crate) fn insert(&mut self, key: u64, value: V) -> &mut Slot<V> {
         if self.is_full() {
-            self.resize();
+            self.resize(0);
         }
         self.len += 1;
         self.place(Slot { tag: significant(key) | OCCUPIED | RECENT, value })
@@ -139,7 +139,7 @@ impl<V: Default> Slots<V> {
             index = self.after(index);
         }
         if self.room > 2 * MIN_GROWTH as u32 && self.len < self.room / 4 {
-            self.resize();
+            self.resize(0);
         }
     }
 
@@ -147,8 +147,8 @@ impl<V: Default> Slots<V> {
         self.slots.iter_mut().filter(|slot| slot.tag != 0)
     }
 
-    /// Drops the values that `keep` turns down, and gives their memory back.
-    pub(super) fn retain(&mut self, mut keep: impl FnMut(&mut Slot<V>) -> bool) {
+    /// Drops the values that `keep` turns down, and gives back the memory beyond `least_room`.
+    pub(super) fn retain(&mut self, least_room: usize, mut keep: impl FnMut(&mut Slot<V>) -> bool) {
         let mut dropped = 0;
         for slot in self.iter_mut() {
             if !keep(slot) {
@@ -158,7 +158,7 @@ impl<V: Default> Slots<V> {
         }
         self.len -= dropped;
         if dropped > 0 && (self.len > 0 || self.room > MIN_GROWTH as u32) {
-            self.resize();
+            self.resize(least_room);
         }
     }
 
@@ -170,9 +170,9 @@ impl<V: Default> Slots<V> {
 
     /// Small tables double and stay half empty, for speed. Large ones grow by an eighth and
     /// fill to seven eighths, for memory.
-    fn resize(&mut self) {
+    fn resize(&mut self, least_room: usize) {
         let len = self.len();
-        let room = len + (len / 8).max(len.clamp(MIN_GROWTH, 32));
+        let room = least_room.max(len + (len / 8).max(len.clamp(MIN_GROWTH, 32)));
         let count = room + room / 7 + room.min(128);
         let old = mem::replace(&mut self.slots, (0..count).map(|_| Slot::default()).collect());
         self.room = room as u32;
@@ -204,7 +204,7 @@ mod tests {
                     model.insert(key, step);
                 }
                 if step % 997 == 0 {
-                    slots.retain(|slot| slot.value % 5 != 0);
+                    slots.retain(0, |slot| slot.value % 5 != 0);
                     model.retain(|_, value| *value % 5 != 0);
                 }
                 assert_eq!(slots.len(), model.len());

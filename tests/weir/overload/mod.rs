@@ -155,6 +155,10 @@ async fn an_adaptive_rate_finds_the_capacity_and_climbs_back() {
     offer(&app, 30, |tick| (tick % 10 == 0).then(|| get("/")).into_iter().collect()).await;
     assert_eq!(quota(), 5_000);
 
+    let closed = async || Budget::new(Quota::per_hour(0)).reserve("a", 1).await.map(drop);
+    offer(&Router::new().fallback(closed).layer(layer.clone()), 2, |_| vec![get("/")]).await;
+    assert_eq!(quota(), 5_000);
+
     let failing = handlers().layer(layer.clone());
     offer(&failing, 2, |_| vec![get("/").with("x-status", "503")]).await;
     assert_eq!(quota(), 100);
