@@ -7,10 +7,21 @@ use std::process::Command;
 use std::time::Duration;
 
 use axum::Router;
+use http::{HeaderName, HeaderValue};
 use support::*;
+use tower::util::MapResponseLayer;
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 use tower_weir::*;
+
+#[expect(clippy::declare_interior_mutable_const, reason = "static values are never changed")]
+const FIXED_HEADERS: [(HeaderName, HeaderValue); 2] = [
+    (
+        HeaderName::from_static("ratelimit"),
+        HeaderValue::from_static("\"default\";r=99000000;t=60000000"),
+    ),
+    (HeaderName::from_static("ratelimit-policy"), HeaderValue::from_static("\"default\";q=1;w=60")),
+];
 
 /// Requests a second.
 fn under_wrk<'a>(app: Router) -> Side<'a> {
@@ -55,12 +66,21 @@ fn main() {
                 .unwrap(),
         ))
     };
-    let [bare, admitting, peer_admitting, refusing, peer_refusing] =
-        race(13, [bare(), ours(100_000_000), peer(100_000_000), ours(1), peer(1)].map(under_wrk));
+    // The least that any layer with these headers can cost.
+    let floor = bare().layer(MapResponseLayer::new(|mut response: axum::response::Response| {
+        for (name, value) in FIXED_HEADERS {
+            response.headers_mut().append(name, value);
+        }
+        response
+    }));
+    let apps = [bare(), floor, ours(100_000_000), peer(100_000_000), ours(1), peer(1)];
+    let [bare, floor, admitting, peer_admitting, refusing, peer_refusing] =
+        race(21, apps.map(under_wrk));
 
     println!(
-        "Bare: {:.0} requests a second\n\n| Work | Ours | tower_governor | Target |\n|---|---|---|---|",
-        bare.median()
+        "Bare: {:.0} requests a second. With two fixed headers and no limit: {:.1}%\n\n| Work | Ours | tower_governor | Target |\n|---|---|---|---|",
+        bare.median(),
+        100.0 * floor.median() / bare.median()
     );
     for (work, ours, peer, target) in [
         ("Admitting with headers", admitting, peer_admitting, 96.0),

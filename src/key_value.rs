@@ -43,6 +43,11 @@ static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 pub trait KeyValue {
     /// Writes the value's parts, in a fixed order.
     fn write(&self, key: &mut KeyWriter);
+
+    /// Whether it stands for a request that lacks the key, as `None` does.
+    fn is_absent(&self) -> bool {
+        false
+    }
 }
 
 /// Takes the parts of a [`KeyValue`]. Each goes in with its kind and length, so that
@@ -241,6 +246,10 @@ impl<T: KeyValue> KeyValue for Option<T> {
             }
         }
     }
+
+    fn is_absent(&self) -> bool {
+        self.as_ref().is_none_or(T::is_absent)
+    }
 }
 
 impl<T: KeyValue + ToOwned + ?Sized> KeyValue for Cow<'_, T> {
@@ -275,6 +284,10 @@ macro_rules! pointers {
             #[inline(always)]
             fn write(&self, key: &mut KeyWriter) {
                 (**self).write(key);
+            }
+
+            fn is_absent(&self) -> bool {
+                (**self).is_absent()
             }
         }
     )+};

@@ -87,4 +87,5 @@ pub use store::redis::RedisStore;
 #[doc = include_str!("../docs/client.md")]
 #[doc = include_str!("../docs/monitoring.md")]
 #[doc = include_str!("../docs/rules.md")]
+#[doc = include_str!("../docs/migration.md")]
 struct Manual;

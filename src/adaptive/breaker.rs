@@ -8,6 +8,7 @@ const PROBE_PATIENCE: u64 = 60 * SECOND;
 
 /// Where a circuit breaker stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum BreakerState {
     /// Requests pass.
     Closed,
@@ -58,6 +59,7 @@ pub(crate) struct Circuit {
     /// Calls that were let in before the last change of phase are not counted after it.
     changes: u64,
     pub(crate) used_at: u64,
+    pub(crate) served_at: u64,
 }
 
 #[derive(Debug)]

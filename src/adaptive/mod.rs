@@ -19,6 +19,7 @@ pub use gradient::Gradient;
 
 /// What a request's outcome says about the service's load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Signal {
     /// It was served. Its latency counts.
     Served,
@@ -41,7 +42,7 @@ pub struct Sample {
     pub in_flight: u32,
 }
 
-/// Finds a concurrency limit. Times count from when the controller was made.
+/// Finds a concurrency limit. Times count from when the controller was made, and never go back.
 pub trait Controller: Send + 'static {
     /// How many may be in flight; `u32::MAX` for no limit. Read after every event.
     fn limit(&self) -> u32;

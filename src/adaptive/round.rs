@@ -7,7 +7,7 @@ use super::{Sample, Signal};
 
 /// Stragglers count with the age that they have reached, and are not waited for.
 const SHARE_AWAITED: f64 = 0.95;
-/// The quartile and the tail are taken from the first this many to be admitted.
+/// Latencies are kept, for the quartile and the tail, of the first this many to be admitted.
 const KEPT: usize = 512;
 /// Replies that are this share slower than the mean are no tail yet.
 const EVEN: f64 = 0.15;

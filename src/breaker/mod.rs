@@ -24,7 +24,6 @@ pub(crate) struct Breakers {
     counts_limiting: bool,
     table: Table<Option<Box<Circuit>>>,
     changes: AtomicU64,
-    served_at: AtomicU64,
 }
 
 impl Appraiser<Option<Box<Circuit>>> for Breakers {
@@ -58,7 +57,6 @@ impl Breakers {
             counts_limiting,
             table,
             changes: AtomicU64::new(0),
-            served_at: AtomicU64::new(0),
         }))
     }
 
@@ -130,14 +128,7 @@ impl Listener for Breakers {
         let is_slow = self.thresholds.slow.is_some_and(|(slow, _)| lap.latency() >= slow);
         let call =
             |failed: bool| Some(Counts { calls: 1, failed: failed.into(), slow: is_slow.into() });
-        if lap.signal == Signal::Served {
-            self.served_at.store(lap.now, Relaxed);
-        }
-        // A time-out outside looks just like a client that hangs up, and that must not be able to
-        // cut off everyone else.
-        let serves_others =
-            || !self.tag.keyed && lap.now < self.served_at.load(Relaxed) + crate::clock::SECOND;
-        let call = match (lap.outcome, lap.signal) {
+        let counts = |serves_others: bool| match (lap.outcome, lap.signal) {
             _ if lap.is_late => Some(Counts { calls: 0, failed: 1, slow: 0 }),
             // One key's refusals must not cut off the others.
             (Some(Outcome::Refused { by_key }), _)
@@ -146,7 +137,7 @@ impl Listener for Breakers {
                 call(true)
             }
             (Some(Outcome::Refused { .. }), _) => None,
-            (None, signal) if signal == Signal::Ignore || serves_others() => {
+            (None, signal) if signal == Signal::Ignore || serves_others => {
                 call(false).filter(|_| is_slow)
             }
             // A 404 says nothing of load, but it does show that the service answers.
@@ -154,6 +145,12 @@ impl Listener for Breakers {
         };
         let [key, pass] = lap.note;
         self.with_circuit(key, lap.now, |circuit, now| {
+            if lap.signal == Signal::Served {
+                circuit.served_at = now;
+            }
+            // A time-out outside looks just like a client that hangs up, and that must not be able
+            // to cut off everyone else.
+            let call = counts(now < circuit.served_at + SECOND);
             circuit.finish(&self.thresholds, pass, call, now)
         });
     }

@@ -28,16 +28,11 @@ pub use retry::{Retry, RetryLayer};
 pub use throttle::ThrottleLayer;
 
 use crate::key_value::fingerprint;
+use crate::protocol::Upstream;
 
 /// Budgets and paces are kept for this many hosts.
 const MAX_HOSTS: usize = 100_000;
 
-/// Requests with no host in their URI, as on a tonic channel, are all for one.
 fn host_of(uri: &http::Uri) -> u64 {
-    let host = uri.host().unwrap_or_default();
-    if host.bytes().any(|byte| byte.is_ascii_uppercase()) {
-        fingerprint(&(host.to_ascii_lowercase(), uri.port_u16()))
-    } else {
-        fingerprint(&(host, uri.port_u16()))
-    }
+    fingerprint(&Upstream(uri))
 }

@@ -65,17 +65,19 @@ impl AdaptivePool {
     /// timer for pacing: under overload the next arrival or reply comes soon enough.
     fn steer<T>(&self, now: u64, tell: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state.lock();
-        let told = tell(&mut state);
+        // Threads read the clock before they get the lock, and controllers rely on the order.
+        let now = now.max(state.used_at);
         state.used_at = now;
+        let told = tell(&mut state);
         let is_open = state.controller.limit() == u32::MAX;
         let limit = state.controller.limit().max(1).min(self.pool.ceiling.load(Relaxed));
         let allowed = match nanos(state.controller.spacing()) {
             0 => limit,
             spacing => {
                 let (credit, then) = state.credit;
-                let credit = (credit + now.saturating_sub(then) as f64 / spacing as f64)
+                let credit = (credit + (now - then) as f64 / spacing as f64)
                     .min(2.0 + CATCH_UP * f64::from(limit));
-                state.credit = (credit, now.max(then));
+                state.credit = (credit, now);
                 self.pool
                     .counts
                     .in_flight()
@@ -138,9 +140,10 @@ impl AdaptivePool {
 
     /// The watch must be stopped before the permit is dropped.
     pub(crate) fn admitted(self: Arc<Self>, now: u64) -> Stopwatch {
-        self.steer(now, |state| {
+        let now = self.steer(now, |state| {
             state.credit.0 = (state.credit.0 - 1.0).max(-1.0);
-            state.controller.on_admit(self.since_made(now), self.pool.counts.in_flight());
+            state.controller.on_admit(self.since_made(state.used_at), self.pool.counts.in_flight());
+            state.used_at
         });
         Stopwatch::start(self, [0; 2], now)
     }
@@ -152,18 +155,16 @@ impl Listener for AdaptivePool {
     }
 
     fn hear(&self, lap: Lap) {
-        let sample = Sample {
-            admitted_at: self.since_made(lap.started),
-            latency: Duration::from_nanos(lap.latency()),
-            signal: lap.signal,
-            in_flight: self.pool.counts.in_flight().saturating_sub(1),
-        };
         self.steer(lap.now, |state| {
             if lap.is_late {
-                state.controller.on_late_failure()
-            } else {
-                state.controller.on_sample(sample)
+                return state.controller.on_late_failure();
             }
+            state.controller.on_sample(Sample {
+                admitted_at: self.since_made(lap.started),
+                latency: Duration::from_nanos(state.used_at - lap.started),
+                signal: lap.signal,
+                in_flight: self.pool.counts.in_flight().saturating_sub(1),
+            });
         });
     }
 }
@@ -198,7 +199,7 @@ impl AdaptivePools {
         Ok(Self { table: Table::new(MAX_KEYS)?, template, make, classifier })
     }
 
-    /// `None` if the table is full of pools in use. They count their refusals under `shared`'s names.
+    /// `None` if the table is full of pools in use. They have `shared`'s names and ceiling.
     pub(crate) fn get(&self, key: u64, shared: &Pool, now: u64) -> Option<Arc<AdaptivePool>> {
         let found = self.table.edit(key, now, self, |entry, _| {
             if entry.is_none() {
@@ -207,7 +208,12 @@ impl AdaptivePools {
             }
             entry.clone()
         });
-        found.flatten()
+        let (found, ceiling) = (found.flatten()?, shared.ceiling.load(Relaxed));
+        if found.pool.ceiling.load(Relaxed) != ceiling {
+            found.pool.ceiling.store(ceiling, Relaxed);
+            found.steer(now, |_| ());
+        }
+        Some(found)
     }
 
     /// Keys, evictions, and the sums of what is in flight and what waits.

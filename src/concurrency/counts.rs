@@ -161,10 +161,10 @@ impl Counts {
 
     /// Returns what was taken. True if there are waiters to hand it to.
     #[inline]
-    pub(super) fn give(&self, key: Option<u64>, weight: u32) -> bool {
+    pub(super) fn give(&self, key: Option<u64>, weight: u32, in_total: bool) -> bool {
         if let Some((keys, key)) = self.keys.as_ref().zip(key) {
             Self::give_keyed(keys, key, weight);
         }
-        self.word.fetch_sub(weight.into(), AcqRel) & HAS_WAITERS != 0
+        self.word.fetch_sub(if in_total { weight.into() } else { 0 }, AcqRel) & HAS_WAITERS != 0
     }
 }

@@ -45,6 +45,7 @@ pub struct Permit {
     key: u64,
     taken_at: u64,
     weight: u32,
+    in_total: bool,
     keyed: bool,
     in_shadow: bool,
 }
@@ -133,6 +134,7 @@ impl Pool {
         Permit {
             pool: self.clone(),
             key: claim.key.unwrap_or(0),
+            in_total: true,
             keyed: claim.key.is_some(),
             weight: claim.weight,
             taken_at: if timed { self.clock.now() } else { NOT_TIMED },
@@ -162,8 +164,8 @@ impl Pool {
     }
 
     #[inline]
-    fn release(&self, key: Option<u64>, weight: u32) {
-        if self.counts.give(key, weight) {
+    fn release(&self, key: Option<u64>, weight: u32, in_total: bool) {
+        if self.counts.give(key, weight, in_total) {
             self.at_desk(|desk| desk.released(key));
         }
     }
@@ -190,6 +192,18 @@ impl Permit {
         Some(rejection)
     }
 
+    /// Takes out the key's part, so that it can be held longer than the total's.
+    pub(crate) fn split_off_key(&mut self) -> Option<Self> {
+        std::mem::take(&mut self.keyed).then(|| Self {
+            pool: self.pool.clone(),
+            taken_at: NOT_TIMED,
+            in_total: false,
+            keyed: true,
+            in_shadow: std::mem::take(&mut self.in_shadow),
+            ..*self
+        })
+    }
+
     /// Gives it back without counting its time: the request was not served.
     pub(crate) fn discard(mut self) {
         self.taken_at = NOT_TIMED;
@@ -204,9 +218,9 @@ impl Drop for Permit {
             self.pool.note_hold(self.taken_at);
         }
         if let Some(shadow) = self.pool.shadow.as_ref().filter(|_| self.in_shadow) {
-            shadow.give(key, self.weight);
+            shadow.give(key, self.weight, true);
         }
-        self.pool.release(key, self.weight);
+        self.pool.release(key, self.weight, self.in_total);
     }
 }
 
@@ -238,7 +252,7 @@ impl Drop for Queued {
         if let Some(id) = self.id
             && let Some(Ok(_)) = self.pool.at_desk(|desk| desk.leave(id))
         {
-            self.pool.release(self.claim.key, self.claim.weight);
+            self.pool.release(self.claim.key, self.claim.weight, true);
         }
     }
 }

@@ -16,6 +16,7 @@ use crate::error::{ConfigError, check_name, or_panic, require};
 use crate::key_value::KeyWriter;
 use crate::observe::{Judge, Stopwatch, Tag};
 use crate::policy::Key;
+use crate::protocol::Answers;
 use crate::store::Site;
 
 /// Stops calling a service that keeps failing, and answers 503 until it has recovered.
@@ -23,12 +24,12 @@ use crate::store::Site;
 /// It opens when half of at least 20 calls in 10 seconds have [failed](crate::Outcome::signal) or
 /// timed out. After 5 seconds it lets 3 probes through, and closes if all of them succeed.
 ///
-/// Put time-outs inside it. One outside looks like a client that hangs up, so without a key it
-/// counts only after a second in which nothing was served.
+/// Put time-outs inside it. One outside looks like a client that hangs up, so it counts only
+/// after a second in which nothing was served.
 ///
 /// ```
 /// # use tower_weir::*;
-/// let for_each_host = CircuitBreakerLayer::keyed(Key::host()).outbound();
+/// let for_each_upstream = CircuitBreakerLayer::keyed(Key::upstream()).outbound();
 /// ```
 pub struct CircuitBreakerLayer<R = Parts>(Arc<BreakerGate<R>>);
 
@@ -168,7 +169,12 @@ impl<R: 'static> Buildable for CircuitBreakerLayer<R> {
         let checked = settings.key.as_ref().map_or(Ok(()), Key::check).and(settings.check());
         let local =
             require(site.store.is_none(), "a breaker is kept in each process; remove the store");
-        checked.and(local).map_err(|error| error.in_limit(&settings.name))?;
+        let Answers { status, grpc_code, .. } = common.options.answers;
+        let unchanged = require(
+            status.is_none() && grpc_code.is_none(),
+            "an open breaker answers 503, or gRPC 14; for another answer, use respond_with",
+        );
+        checked.and(local).and(unchanged).map_err(|error| error.in_limit(&settings.name))?;
         let BreakerSettings { name, key, thresholds, counts_limiting } = settings;
         let judge = Judge::new(&site.clock, common.options.classifier.clone());
         let breakers =

@@ -1,6 +1,7 @@
 //! What every layer does around its gate's decision.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::gate::{Gate, Refusal};
 use crate::clock::SECOND;
@@ -54,6 +55,8 @@ pub(crate) struct Options<R> {
 pub struct Common<R> {
     pub(crate) options: Options<R>,
     pub(crate) monitor: Arc<Monitor>,
+    /// Whether the layer is used in front of a client.
+    pub(crate) is_outbound: AtomicBool,
 }
 
 impl<R> Default for Options<R> {

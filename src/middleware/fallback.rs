@@ -108,12 +108,18 @@ where
                 Err(refusal) => refusal,
             };
             gate.common().refused(&mut refusal.rejection, Origin::Layer, &head);
-            if !when.takes(&refusal.rejection) {
+            let falls_back = when.takes(&refusal.rejection);
+            if !falls_back && !gate.common().options.degrade.takes(&refusal.rejection) {
                 return L::Transport::refuse(refusal, &head, gate.common());
             }
             mark_degraded(&gate, &mut head, refusal.rejection);
-            let result = call_when_ready(fallback, L::Transport::join(head, rest)).await;
-            L::Transport::respond(result.map_err(Into::into), None::<L::Ticket>)
+            let request = L::Transport::join(head, rest);
+            let result = if falls_back {
+                call_when_ready(fallback, request).await.map_err(Into::into)
+            } else {
+                call_when_ready(inner, request).await
+            };
+            L::Transport::respond(result, None::<L::Ticket>)
         }))
     }
 }

@@ -109,6 +109,11 @@ impl From<Rejection> for Refusal {
 
 /// What an admitted request holds. Dropping it is a cancellation.
 pub trait Ticket: Send + Sync + Sized + 'static {
+    /// Whether the request goes on although it was counted as refused.
+    fn is_degraded(&self) -> bool {
+        false
+    }
+
     /// Adds to the headers of an inbound response.
     fn annotate(&self, _headers: &mut HeaderMap) {}
 
@@ -132,7 +137,7 @@ pub(super) fn enter<L: Gate>(
     glance: Option<Glance>,
 ) -> Entry<L::Ticket, L::Wait> {
     let entry = gate.shed(head).map_or_else(|| gate.enter(head, glance), Entry::Refused);
-    if let Entry::Now(_) = entry {
+    if matches!(&entry, Entry::Now(ticket) if !ticket.is_degraded()) {
         gate.common().admitted();
     }
     entry
@@ -148,7 +153,10 @@ pub(super) async fn await_turn<L: Gate>(
     let since = monitor.clock.now();
     let entry = gate.wait(wait, head).await;
     monitor.waits.record(monitor.clock.now().saturating_sub(since));
-    entry.inspect(|_| gate.common().admitted())
+    if entry.as_ref().is_ok_and(|ticket| !ticket.is_degraded()) {
+        gate.common().admitted();
+    }
+    entry
 }
 
 impl Ticket for Stopwatch {

@@ -19,7 +19,7 @@ use super::{FallbackLayer, Gated};
 /// # use std::time::Duration;
 /// # use tower_weir::*;
 /// let quota = Quota::per_second(10).paced(Duration::from_secs(30));
-/// let polite = RateLimitLayer::keyed(Key::host(), quota).outbound();
+/// let polite = RateLimitLayer::keyed(Key::upstream(), quota).outbound();
 /// ```
 #[derive(Clone, Debug)]
 pub struct Outbound<L>(pub(crate) L);

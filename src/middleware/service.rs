@@ -57,7 +57,12 @@ where
     #[inline(always)]
     fn call(&mut self, mut request: Req) -> Self::Future {
         let common = self.gate.common();
-        let key = match self.gate.look(L::Transport::outline(&request)) {
+        let look = if common.may_shed() {
+            Look::InFull
+        } else {
+            self.gate.look(L::Transport::outline(&request))
+        };
+        let key = match look {
             Look::Key(key) => Some(key),
             Look::Closer => {
                 let (head, rest) = L::Transport::split(request);
@@ -67,7 +72,7 @@ where
             }
             Look::InFull => None,
         };
-        let Some(key) = key.filter(|_| !common.may_shed()) else {
+        let Some(key) = key else {
             return self.call_in_full(request, None);
         };
         match self.gate.wave_through(key) {

@@ -1,5 +1,7 @@
 //! How to reach a request's head and how to refuse, for each kind of service.
 
+use std::any::Any;
+
 use http::request::Parts;
 use http::{Extensions, HeaderMap, Method, Request, Response};
 use http_body::Body;
@@ -9,6 +11,7 @@ use super::common::Common;
 use super::gate::{Refusal, Ticket};
 use crate::observe::Outcome;
 use crate::protocol::{Hold, Reply, ResponseBody};
+use crate::rejection::{Origin, Rejection};
 
 /// What can be seen of an HTTP request without taking it apart, which copies it twice.
 #[derive(Clone, Copy, Debug)]
@@ -85,8 +88,17 @@ fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
     error
 }
 
+/// A `Budget`'s refusal that a handler has passed up with `?`.
+fn handlers_refusal(error: &dyn Any) -> Option<&Rejection> {
+    let boxed = || Rejection::find(&**error.downcast_ref::<BoxError>()?);
+    error
+        .downcast_ref::<Rejection>()
+        .or_else(boxed)
+        .filter(|rejection| rejection.origin == Origin::Caller)
+}
+
 /// An HTTP server: a refusal is a response, and the error type stays as it is.
-impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Parts {
+impl<ReqBody, B: Body, Err: 'static> Transport<Request<ReqBody>, Response<B>, Err> for Parts {
     type Head = Parts;
     type Rest = ReqBody;
     type Response = Response<ResponseBody<B>>;
@@ -135,8 +147,9 @@ impl<ReqBody, B: Body, Err> Transport<Request<ReqBody>, Response<B>, Err> for Pa
                 Ok(with_ticket(response, ticket))
             }
             Err(error) => {
-                if let Some(ticket) = ticket {
-                    ticket.finish(Outcome::Error);
+                match (ticket, handlers_refusal(&error)) {
+                    (Some(ticket), Some(rejection)) => ticket.fail(rejection),
+                    (ticket, _) => ticket.finish(Outcome::Error),
                 }
                 Err(error)
             }

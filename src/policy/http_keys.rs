@@ -13,7 +13,7 @@ use percent_encoding::percent_decode;
 use super::key::{Key, Miss, write_ambiguous, write_present};
 use crate::error::ConfigError;
 use crate::key_value::{KeyValue, KeyWriter};
-use crate::protocol::{ClientIp, NO_PEER};
+use crate::protocol::{ClientIp, NO_PEER, Upstream};
 
 /// The most that is read under one header name. `Uri` holds queries to the same.
 const MAX_BYTES: usize = 64 * 1_024;
@@ -175,6 +175,13 @@ impl Key {
         })
     }
 
+    /// The host and port that an outbound request's URI names. Requests without one, as on a tonic
+    /// channel, are all for the same. A server should use [`host`](Self::host), as clients can
+    /// make up ports.
+    pub fn upstream() -> Self {
+        Self::reading(|request, key| write_present(Upstream(&request.uri), key))
+    }
+
     /// The gRPC method, as `"/package.Service/Method"`.
     pub fn grpc_method() -> Self {
         Self::reading(|request, key| {
@@ -192,7 +199,7 @@ impl Key {
         T: Send + Sync + 'static,
         K: KeyValue,
     {
-        Self::in_extension(move |extension, key| value(extension).write(key))
+        Self::in_extension(move |extension, key| write_present(value(extension), key))
     }
 
     /// As [`extension`](Self::extension), for a value that is borrowed.
@@ -201,11 +208,11 @@ impl Key {
         T: Send + Sync + 'static,
         K: KeyValue + ?Sized,
     {
-        Self::in_extension(move |extension, key| value(extension).write(key))
+        Self::in_extension(move |extension, key| write_present(value(extension), key))
     }
 
     fn in_extension<T: Send + Sync + 'static>(
-        write: impl Fn(&T, &mut KeyWriter) + Send + Sync + 'static,
+        write: impl Fn(&T, &mut KeyWriter) -> Result<(), Miss> + Send + Sync + 'static,
     ) -> Self {
         let unset = Miss::unset(&format!(
             "the request has no `{}` extension. Put the layer that inserts it outside this one \
@@ -213,8 +220,7 @@ impl Key {
             type_name::<T>()
         ));
         Self::reading(move |request, key| {
-            write(request.extensions.get().ok_or_else(|| unset.clone())?, key);
-            Ok(())
+            write(request.extensions.get().ok_or_else(|| unset.clone())?, key)
         })
     }
 }

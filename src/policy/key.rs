@@ -102,9 +102,9 @@ impl<R> Clone for Key<R> {
 
 /// Writes `value`, or the marker for its absence.
 #[inline]
-pub(super) fn write_present(value: Option<impl KeyValue>, key: &mut KeyWriter) -> Result<(), Miss> {
+pub(super) fn write_present(value: impl KeyValue, key: &mut KeyWriter) -> Result<(), Miss> {
     value.write(key);
-    value.map(drop).ok_or(Miss::Absent)
+    if value.is_absent() { Err(Miss::Absent) } else { Ok(()) }
 }
 
 impl<R: 'static> Key<R> {
@@ -124,18 +124,13 @@ impl<R: 'static> Key<R> {
         Self { error: Some(ConfigError::new(message)), ..Self::reading(|_, _| Ok(())) }
     }
 
-    /// Whatever `key` returns.
+    /// Whatever `key` returns; `None` for a request that has no key.
     pub fn from_fn<K: KeyValue>(key: impl Fn(&R) -> K + Send + Sync + 'static) -> Self {
-        Self::optional(move |request| Some(key(request)))
+        Self::reading(move |request, writer| write_present(key(request), writer))
     }
 
     /// Whatever `key` borrows from the request.
     pub fn from_ref<K: KeyValue + ?Sized>(key: impl Fn(&R) -> &K + Send + Sync + 'static) -> Self {
-        Self::reading(move |request, writer| write_present(Some(key(request)), writer))
-    }
-
-    /// Whatever `key` returns, with `None` for a request that has no key.
-    pub fn optional<K: KeyValue>(key: impl Fn(&R) -> Option<K> + Send + Sync + 'static) -> Self {
         Self::reading(move |request, writer| write_present(key(request), writer))
     }
 

@@ -27,6 +27,18 @@ fn number(file: &Path, word: usize) -> Option<f64> {
         .filter(|number| *number > 0.0)
 }
 
+fn allowed_cores(root: &Path) -> Option<f64> {
+    let status = read_to_string(root.join("proc/self/status")).ok()?;
+    let mask = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed:"))?;
+    Some(
+        mask.chars()
+            .filter_map(|digit| digit.to_digit(16))
+            .map(u32::count_ones)
+            .sum::<u32>()
+            .into(),
+    )
+}
+
 impl CpuAccount {
     /// The cgroup with the tightest quota above this process, or else the process on `cpus` cores.
     pub(super) fn find(root: &Path, cpus: f64) -> Self {
@@ -60,6 +72,9 @@ impl CpuAccount {
             }
         });
         let process = Self { file: root.join("proc/self/stat"), format: Format::Process, cpus };
+        // A quota above the cores that the process may run on is never reached.
+        let cores = allowed_cores(root).unwrap_or(f64::MAX);
+        let quotas = quotas.filter(|quota| quota.cpus <= cores);
         quotas.min_by(|a, b| a.cpus.total_cmp(&b.cpus)).unwrap_or(process)
     }
 
@@ -115,6 +130,11 @@ mod tests {
             ("proc/self/stat", "7 (a) b) S 1 7 7 0 -1 4 9 0 0 0 120 30 0 0"),
         ];
         assert_eq!(read(&process), (8.0, Some(1.5)));
+        let out_of_reach = [
+            ("proc/self/status", "Name:\ta\nCpus_allowed:\t00000000,0000f0f0\n"),
+            ("sys/fs/cgroup/cpu.max", "850000 100000\n"),
+        ];
+        assert_eq!(read(&[process, out_of_reach].concat()), (8.0, Some(1.5)));
         assert_eq!(read(&[]), (8.0, None));
     }
 }

@@ -40,7 +40,6 @@ enum Held {
     Nothing,
     Permit(#[expect(dead_code, reason = "kept to be dropped")] Permit),
     Watch(Box<Watch>),
-    #[cfg(feature = "rules")]
     Both(Box<[Hold; 2]>),
 }
 
@@ -89,7 +88,6 @@ impl Hold {
         }
     }
 
-    #[cfg(feature = "rules")]
     pub(crate) fn and(self, other: Self) -> Self {
         match (&self.0, &other.0) {
             (Held::Nothing, _) => other,
@@ -100,7 +98,6 @@ impl Hold {
 
     /// Whether `frame` is the body's last.
     fn observe(&mut self, frame: &Frame<impl Buf>) -> bool {
-        #[cfg(feature = "rules")]
         if let Held::Both(both) = &mut self.0 {
             return both[0].observe(frame) | both[1].observe(frame);
         }
@@ -122,7 +119,6 @@ impl Hold {
                 let status = watch.web.as_ref().map_or(grpc::UNKNOWN, WebFrames::status);
                 (watch.finish)(watch.outcome.unwrap_or(Outcome::Grpc(status)))
             }
-            #[cfg(feature = "rules")]
             Held::Both(mut both) => both.iter_mut().for_each(Self::end),
             _ => {}
         }

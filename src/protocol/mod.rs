@@ -8,6 +8,7 @@ pub(crate) mod grpc;
 mod grpc_web;
 pub(crate) mod quota_headers;
 mod reply;
+mod upstream;
 
 use std::any::Any;
 
@@ -19,7 +20,10 @@ pub(crate) use client_ip::{NO_PEER, Ranges, peer};
 use http::request::Parts;
 pub use quota_headers::QuotaHeaders;
 pub(crate) use quota_headers::{Item, Label};
+#[cfg(feature = "rules")]
+pub(crate) use reply::outcome_of_refusal;
 pub(crate) use reply::{Reply, load_of_error, outcome_of_error};
+pub(crate) use upstream::Upstream;
 
 /// The request's head if it is HTTP. The check is settled at compile time.
 #[inline]
@@ -31,5 +35,3 @@ pub(crate) fn as_http<R: 'static>(head: &R) -> Option<&Parts> {
 pub(crate) fn as_http_mut<R: 'static>(head: &mut R) -> Option<&mut Parts> {
     (head as &mut dyn Any).downcast_mut()
 }
-#[cfg(feature = "rules")]
-pub(crate) use reply::outcome_of_refusal;

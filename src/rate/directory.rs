@@ -28,7 +28,7 @@ impl Listing {
         Self { number }
     }
 
-    /// `None` once the layer is gone, and with it all that a refund could benefit.
+    /// `None` once the layer is gone, when no request is left to use a refund.
     pub(crate) fn find(number: u64) -> Option<Arc<Stack>> {
         LISTED.read().unwrap_or_else(PoisonError::into_inner).get(&number)?.upgrade()
     }

@@ -83,7 +83,7 @@ impl Source {
             Self::Route if patterns.is_empty() => Key::route(),
             Self::Route => {
                 require(!patterns.is_empty(), "the key route needs the rule's paths; add paths")?;
-                Key::optional(move |request: &Parts| {
+                Key::from_fn(move |request: &Parts| {
                     patterns
                         .iter()
                         .find(|pattern| pattern.capture(request.uri.path(), "").is_some())
@@ -97,7 +97,7 @@ impl Source {
                     is_named,
                     &format!("the key param:{name} needs {{{name}}} in each of the rule's paths"),
                 )?;
-                Key::optional(move |request: &Parts| {
+                Key::from_fn(move |request: &Parts| {
                     patterns.iter().find_map(|pattern| pattern.capture(request.uri.path(), &name))
                 })
             }

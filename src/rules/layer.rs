@@ -188,7 +188,7 @@ impl RulesLayer {
     ) -> Result<Option<AnyWait>, Refusal> {
         while let Some(gate) = passage.ahead.next() {
             match rules.gates[gate as usize].enter(head) {
-                Entry::Now(ticket) => passage.tickets.0.push(ticket),
+                Entry::Now(ticket) => passage.tickets.all.push(ticket),
                 Entry::Refused(refusal) => self.turn_away(rules, passage, refusal, head)?,
                 Entry::Later(wait) => return Ok(Some(wait)),
             }
@@ -211,14 +211,8 @@ impl RulesLayer {
             .get(&name)
             .or_else(|| rules.refusing.get(name.strip_suffix("-per-key")?));
         if is_limiting && rule.is_some_and(|rule| rule.degrades) {
-            refusal.rejection.tag.count(refusal.rejection.reason(), false);
-            refusal.rejection.origin = Origin::Layer;
-            self.0
-                .common
-                .options
-                .observer
-                .iter()
-                .for_each(|observer| observer(&refusal.rejection, head));
+            self.0.common.refused(&mut refusal.rejection, Origin::Layer, head);
+            passage.tickets.is_degraded = true;
             mark_degraded(self, head, refusal.rejection);
             return Ok(());
         }
@@ -284,7 +278,7 @@ impl Gate for RulesLayer {
         let mut next = Some(wait);
         while let Some(wait) = next {
             match wait(head).await {
-                Ok(ticket) => passage.tickets.0.push(ticket),
+                Ok(ticket) => passage.tickets.all.push(ticket),
                 Err(refusal) => self.turn_away(&rules, &mut passage, refusal, head)?,
             }
             next = self.advance(&rules, &mut passage, head)?;

@@ -1,5 +1,6 @@
 //! Several gates, one after another, as one.
 
+use std::error::Error;
 use std::future::Future;
 use std::pin::Pin;
 
@@ -25,6 +26,8 @@ pub(super) trait AnyTicket: Send + Sync {
     fn annotate(&self, headers: &mut HeaderMap);
 
     fn finish(self: Box<Self>, outcome: Outcome);
+
+    fn fail(self: Box<Self>, error: &(dyn Error + 'static));
 
     fn hold(self: Box<Self>, reply: &Reply<'_>) -> Hold;
 }
@@ -57,6 +60,10 @@ impl<T: Ticket> AnyTicket for T {
         Ticket::finish(*self, outcome);
     }
 
+    fn fail(self: Box<Self>, error: &(dyn Error + 'static)) {
+        Ticket::fail(*self, error);
+    }
+
     fn hold(self: Box<Self>, reply: &Reply<'_>) -> Hold {
         Ticket::hold(*self, reply)
     }
@@ -64,19 +71,30 @@ impl<T: Ticket> AnyTicket for T {
 
 /// The tickets of the gates that a request has passed.
 #[derive(Default)]
-pub struct Tickets(pub(super) SmallVec<[Box<dyn AnyTicket>; 2]>);
+pub struct Tickets {
+    pub(super) all: SmallVec<[Box<dyn AnyTicket>; 2]>,
+    pub(super) is_degraded: bool,
+}
 
 impl Ticket for Tickets {
+    fn is_degraded(&self) -> bool {
+        self.is_degraded
+    }
+
+    fn fail(self, error: &(dyn Error + 'static)) {
+        self.all.into_iter().rev().for_each(|ticket| AnyTicket::fail(ticket, error));
+    }
+
     fn annotate(&self, headers: &mut HeaderMap) {
-        self.0.iter().for_each(|ticket| AnyTicket::annotate(&**ticket, headers));
+        self.all.iter().for_each(|ticket| AnyTicket::annotate(&**ticket, headers));
     }
 
     fn finish(self, outcome: Outcome) {
-        self.0.into_iter().rev().for_each(|ticket| AnyTicket::finish(ticket, outcome));
+        self.all.into_iter().rev().for_each(|ticket| AnyTicket::finish(ticket, outcome));
     }
 
     fn hold(self, reply: &Reply<'_>) -> Hold {
-        self.0
+        self.all
             .into_iter()
             .rev()
             .map(|ticket| AnyTicket::hold(ticket, reply))

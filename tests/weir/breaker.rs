@@ -4,8 +4,10 @@ use std::iter::repeat_with;
 
 use axum::Router;
 use tokio::time::{advance, timeout};
+use tower_weir::rules::RulesLayer;
 use tower_weir::*;
 
+use crate::config::assert_names;
 use crate::support::*;
 
 async fn answered(app: &Router, name: &str, status: &'static str, count: usize) -> Vec<u16> {
@@ -119,14 +121,45 @@ async fn sustained_limiting_opens_it_only_if_asked_and_only_for_that_key() {
 
 #[tokio::test(start_paused = true)]
 async fn clients_that_hang_up_do_not_open_it_while_others_are_served() {
-    let layer = CircuitBreakerLayer::new();
-    let app = handlers().layer(layer.clone());
-    for _ in 0..20 {
-        assert_eq!(status(&app, get("/").with("x-delay", "2")).await, 200);
-        let stalled = (0..9).map(|_| send(&app, get("/").with("x-delay", "9000")));
-        assert!(timeout(ms(300), futures_util::future::join_all(stalled)).await.is_err());
+    for layer in [CircuitBreakerLayer::new(), CircuitBreakerLayer::keyed(Key::method())] {
+        let app = handlers().layer(layer.clone());
+        for _ in 0..20 {
+            assert_eq!(status(&app, get("/").with("x-delay", "2")).await, 200);
+            let stalled = (0..9).map(|_| send(&app, get("/").with("x-delay", "9000")));
+            assert!(timeout(ms(300), futures_util::future::join_all(stalled)).await.is_err());
+        }
+        assert_eq!(state(&layer), BreakerState::Closed);
     }
-    assert_eq!(state(&layer), BreakerState::Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn its_thresholds_can_be_set() {
+    let builder = || CircuitBreakerLayer::builder().failure_rate(0.1).open_for(secs(60)).probes(1);
+    let layer = builder().build().unwrap();
+    let app = handlers().layer(layer.clone());
+    answered(&app, "a", "200", 26).await;
+    assert_eq!(answered(&app, "a", "500", 4).await, [500, 500, 500, 503]);
+    advance(secs(59)).await;
+    assert_eq!(answered(&app, "a", "200", 1).await, [503]);
+    advance(secs(1)).await;
+    assert_eq!(
+        (answered(&app, "a", "200", 1).await, state(&layer)),
+        (vec![200], BreakerState::Closed)
+    );
+    assert_names(builder().status(http::StatusCode::GONE).build(), "respond_with");
+}
+
+#[tokio::test]
+async fn a_refusal_that_an_http_handler_passes_up_as_an_error_does_not_open_it() {
+    let refusal = Budget::new(Quota::per_hour(1)).reserve("a", 2).await.unwrap_err();
+    let rules = RulesLayer::new(&crate::rules::rules("[[breaker]]\nname = 'b'")).unwrap();
+    let service =
+        tower::ServiceBuilder::new().layer((CircuitBreakerLayer::new(), rules)).service_fn(|_| {
+            std::future::ready(Err::<http::Response<String>, BoxError>(refusal.clone().into()))
+        });
+    for _ in 0..30 {
+        assert!(tower::ServiceExt::oneshot(service.clone(), get("/")).await.is_err());
+    }
 }
 
 #[tokio::test]

@@ -177,3 +177,10 @@ async fn a_blocking_layer_stands_in_for_towers() {
     drop(held);
     third.await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_total_in_shadow_mode_only_reports() {
+    let layer = ConcurrencyLimitLayer::builder(1).shadow_total().build().unwrap();
+    assert_eq!(timed(&handlers().layer(layer.clone()), ["a"; 3].map(slow)).await, [(200, 100); 3]);
+    assert_eq!(layer.snapshot().limits[0].shadow_refused, 2);
+}

@@ -75,3 +75,28 @@ async fn a_service_that_is_not_http_can_fall_back_too() {
         [8, 0]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn rules_and_clients_fall_back_too_and_a_breaker_degrades() {
+    let spare = || Router::new().fallback(async || http::StatusCode::ACCEPTED);
+    let rules = crate::rules::rules("[[rate]]\nname = 'a'\nquota = '1/h'");
+    let app = handlers().layer(rules::RulesLayer::new(&rules).unwrap().fallback(spare()));
+    assert_eq!(statuses(&app, ["/"; 2].map(get)).await, [200, 202]);
+
+    let client =
+        RateLimitLayer::new(Quota::per_hour(1)).outbound().fallback(spare()).layer(handlers());
+    for expected in [200, 202] {
+        assert_eq!(client.clone().oneshot(get("/")).await.unwrap().status(), expected);
+    }
+
+    let breaker = CircuitBreakerLayer::builder().window(secs(1), 1).degrade().build().unwrap();
+    status(&handlers().layer(breaker.clone()), get("/").with("x-status", "500")).await;
+    assert_eq!(text(send(&telling().layer(breaker), get("/")).await).await, "breaker_open");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_layer_degrades_while_its_fallback_is_off() {
+    let layer = ConcurrencyLimitLayer::builder(2).degrade().build().unwrap();
+    let app = telling().layer(layer.fallback(handlers()).while_firing(&Alert::new()));
+    assert_eq!(three_at_once(app).await, ["full", "full", "too_many_in_flight"]);
+}

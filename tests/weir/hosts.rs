@@ -148,7 +148,7 @@ async fn cors_outside_answers_preflights_and_marks_refusals() {
 async fn outbound_paces_each_host_and_refuses_with_an_error() {
     let port = serve(handlers()).await.port();
     let quota = Quota::per_second(5).paced(secs(10)).queue(2);
-    let polite = RateLimitLayer::keyed(Key::host(), quota).outbound().layer(client());
+    let polite = RateLimitLayer::keyed(Key::upstream(), quota).outbound().layer(client());
     let call = |host| polite.clone().call(get(&format!("http://{host}:{port}/")));
 
     let start = Instant::now();

@@ -342,3 +342,33 @@ async fn any_extractor_can_be_the_key_of_either_layer() {
         timed(&app, ["a", "abc", "ab"].map(|name| user(name).with("x-delay", "100"))).await;
     assert_eq!(answers, [(200, 105), (429, 5), (200, 105)]);
 }
+
+#[tokio::test]
+async fn an_upstream_is_a_host_and_a_port() {
+    let groups = [
+        uris(["http://a/", "http://A:80/x"]),
+        uris(["https://a/", "https://a:443/"]),
+        uris(["http://a:3001/"]),
+        uris(["/", "/x"]),
+    ];
+    assert_groups(Key::upstream(), groups).await;
+}
+
+#[tokio::test]
+async fn none_from_a_closure_is_an_absent_key() {
+    let in_extension = || {
+        let mut request = get("/");
+        request.extensions_mut().insert(None::<u64>);
+        request
+    };
+    for key in [
+        Key::from_fn(|request: &Parts| request.uri.port_u16()),
+        Key::extension(|id: &Option<u64>| *id),
+        Key::extension_ref(|id: &Option<u64>| id),
+    ] {
+        let requests = || [in_extension(), in_extension()];
+        assert_eq!(statuses(&once_for(key.clone()), requests()).await, [200, 429]);
+        assert_eq!(statuses(&once_for(key.clone().or_skip()), requests()).await, [200, 200]);
+        assert_eq!(statuses(&once_for(key.or_refuse()), requests()).await, [400, 400]);
+    }
+}

@@ -40,10 +40,10 @@ fn a_key_takes_no_more_than_the_manual_says() {
     let rows = [
         (FixedWindow, 1, 33),
         (AnchoredWindow, 1, 33),
-        (SlidingWindow, 1, 225),
-        (SlidingWindow, 12, 420),
-        (SlidingLog, 1, 225),
-        (SlidingLog, 9, 160 + 9 * 32),
+        (SlidingWindow, 1, 195),
+        (SlidingWindow, 12, 450),
+        (SlidingLog, 1, 195),
+        (SlidingLog, 10, 195 + 9 * 32),
     ];
     for (algorithm, hits, most) in rows {
         let (limiter, clock) = manual(Quota::per_minute(100).algorithm(algorithm));

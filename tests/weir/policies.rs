@@ -210,3 +210,10 @@ async fn a_handler_can_read_the_decision() {
         assert_eq!(text(send(&app, get("/")).await).await, expected);
     }
 }
+
+#[tokio::test]
+async fn a_lone_unlimited_quota_keeps_and_says_nothing() {
+    let layer = RateLimitLayer::keyed(by_user(), Quota::unlimited());
+    assert!(!send(&app(&layer), user("a")).await.headers().contains_key("ratelimit"));
+    assert_eq!(layer.snapshot().limits[0].keys_held, 0);
+}

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use axum::Router;
+use axum::error_handling::HandleErrorLayer;
 use futures_util::future::join_all;
 use tower_weir::*;
 
@@ -49,6 +50,25 @@ async fn a_standing_run_queue_is_shed_lowest_priority_first() {
         let [low, high] = crowd(&app, ms(300)).await;
         assert!(low > high && high > 0.0 && high < 1.0, "{low} {high}");
     }
+}
+
+#[tokio::test]
+async fn the_run_queue_sheds_only_the_layers_that_watch_it() {
+    let adaptive = || ConcurrencyLimitLayer::builder(None).adaptive();
+    let pressure = |text| rules::RulesLayer::new(&crate::rules::rules(text)).unwrap();
+    let (client, from_rules) = (adaptive().build().unwrap(), pressure("[pressure]"));
+    let app = blocking()
+        .layer(from_rules.clone())
+        .layer(pressure("[pressure]\nmax_delay = '1m'\nmax_cpu = '100%'"))
+        .layer(adaptive().ignore_scheduling_delay().build().unwrap())
+        .layer((
+            HandleErrorLayer::new(async |_| http::StatusCode::TOO_MANY_REQUESTS),
+            client.outbound(),
+        ));
+    let [low, high] = crowd(&app, secs(1)).await;
+    let shed = from_rules.snapshot();
+    let share = shed.refused as f64 / (shed.admitted + shed.refused) as f64;
+    assert!(share > 0.0 && ((low + high) / 2.0 - share).abs() < 1e-9, "{low} {high} {share}");
 }
 
 #[tokio::test]

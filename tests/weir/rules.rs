@@ -259,9 +259,10 @@ async fn concurrency_breakers_fallbacks_and_degrading_work_together() {
 
     let degrading = RulesLayer::new(&rules(&rate("quota = '0/s'\ndegrade = true"))).unwrap();
     assert_eq!(
-        text(send(&crate::fallback::telling().layer(degrading), get("/")).await).await,
+        text(send(&crate::fallback::telling().layer(degrading.clone()), get("/")).await).await,
         "too_large"
     );
+    assert_eq!((degrading.snapshot().admitted, degrading.snapshot().refused), (0, 1));
 }
 
 #[tokio::test]
@@ -325,4 +326,17 @@ fn what_pasting_leaves_behind_is_named() {
     for (text, words) in [("headers =\u{a0}'ietf'", "U+00A0"), ("```toml\n", "Markdown fence")] {
         assert!(text.parse::<Rules>().unwrap_err().to_string().contains(words), "{text}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn adaptive_rules_take_their_controller_and_floor() {
+    let text = rate(
+        "quota = '900/s'\nadaptive_floor = 50\n[[concurrency]]\nname = 'c'\nlimit = 'adaptive'\ncontroller = 'aimd'",
+    );
+    let layer = RulesLayer::new(&rules(&text)).unwrap();
+    let limits = || ["api", "c"].map(|name| layer.snapshot().limit(name).unwrap().limit);
+    assert_eq!(limits(), [Some(900), Some(20)]);
+    let failing = repeat_with(|| get("/").with("x-status", "503").with("x-delay", "10"));
+    statuses(&handlers().layer(layer.clone()), failing.take(100)).await;
+    assert_eq!(limits()[0], Some(50));
 }

@@ -1,4 +1,4 @@
-//! Only the first 256 kinds of layer in a process take the short way. This file sorts last, so
+//! Only the first 256 kinds of layer with headers in a process take the short way. This file sorts last, so
 //! that it leaves those to the other tests.
 
 use tower_weir::*;

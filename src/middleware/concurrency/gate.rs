@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::error::Error;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use http::header::UPGRADE;
 use http::{HeaderMap, Method};
@@ -20,7 +21,7 @@ use crate::middleware::transport::Outline;
 use crate::observe::{Outcome, Stopwatch};
 use crate::policy::{Choice, Key, Miss};
 use crate::pressure::SchedulingDelay;
-use crate::protocol::{Hold, Reply, as_http_mut, outcome_of_error};
+use crate::protocol::{Hold, Reply, as_http, as_http_mut, outcome_of_error};
 use crate::rejection::{Reason, Rejection};
 
 pub(super) struct ConcurrencyGate<R> {
@@ -106,7 +107,8 @@ impl<R: 'static> ConcurrencyGate<R> {
         let Some(adaptation) = &self.adaptation else { return Ok(fixed()) };
         let (now, overloaded) =
             (pool.clock.now(), || Rejection::new(&pool.tags[0], Reason::Overloaded, Some(SECOND)));
-        if self.delay.as_ref().is_some_and(|delay| delay.sheds(claim.priority, now)) {
+        let delay = self.delay.as_ref().filter(|_| !self.common.is_outbound.load(Relaxed));
+        if delay.is_some_and(|delay| delay.sheds(claim.priority, now)) {
             return Err(overloaded());
         }
         let adaptive = match adaptation {
@@ -171,13 +173,19 @@ impl<R: 'static> ConcurrencyGate<R> {
             self.common.refused_in_shadow(rejection, head);
         }
         let upgrade = upgrade_permit(head);
-        // An open socket or stream is not work in progress, which is what an adaptive limit counts.
-        if let Some((adaptive, now)) = adaptive {
-            return ConcurrencyTicket(
-                Held::Timed(Box::new((adaptive.admitted(now), permit))),
-                true,
-            );
-        }
+        let Some((adaptive, now)) = adaptive else { return self.keep(permit, remote, upgrade) };
+        // An open socket or stream is not work in progress, which is what an adaptive total counts.
+        let key = permit.split_off_key().map(|permit| self.keep(permit, None, upgrade));
+        ConcurrencyTicket(Held::Timed(Box::new((adaptive.admitted(now), permit, key))), true)
+    }
+
+    #[inline]
+    fn keep(
+        &self,
+        permit: Permit,
+        remote: Option<Kept>,
+        upgrade: Option<&mut UpgradePermit>,
+    ) -> ConcurrencyTicket {
         if upgrade.is_none() && remote.is_none() {
             return self.ticket(permit);
         }
@@ -235,8 +243,16 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
 
     #[inline(always)]
     fn look(&self, outline: Option<Outline<'_>>) -> Look {
-        let upgrades = |outline: Outline<'_>| asks_for_upgrade(outline.method, outline.headers);
-        if self.0.is_blind && !outline.is_some_and(upgrades) { Look::Key(0) } else { Look::InFull }
+        match outline.filter(|_| self.0.is_blind) {
+            Some(outline) if !asks_for_upgrade(outline.method, outline.headers) => Look::Key(0),
+            None if self.0.is_blind => Look::Closer,
+            _ => Look::InFull,
+        }
+    }
+
+    #[inline(always)]
+    fn look_closer(&self, head: &R) -> Option<u64> {
+        as_http(head).is_none_or(|head| !asks_for_upgrade(&head.method, &head.headers)).then_some(0)
     }
 
     #[inline(always)]
@@ -313,7 +329,8 @@ enum Held {
     Own(Permit),
     Shared(Kept),
     /// In this order, so that the controller has its say before the permit goes to a waiter.
-    Timed(Box<(Stopwatch, Permit)>),
+    /// The last is for the key's limit.
+    Timed(Box<(Stopwatch, Permit, Option<ConcurrencyTicket>)>),
 }
 
 impl Ticket for ConcurrencyTicket {
@@ -342,10 +359,15 @@ impl Ticket for ConcurrencyTicket {
         match self {
             Self(Held::Own(permit), false) => Hold::permit(permit, reply),
             Self(Held::Shared(permit), false) => Hold::until_end(reply, |_| drop(permit)),
-            Self(Held::Timed(timed), _) => timed.0.hold(reply),
+            Self(Held::Timed(timed), _) => hold_timed(*timed, reply),
             _ => Hold::default(),
         }
     }
+}
+
+fn hold_timed(timed: (Stopwatch, Permit, Option<ConcurrencyTicket>), reply: &Reply<'_>) -> Hold {
+    let (watch, _total, key) = timed;
+    watch.hold(reply).and(key.hold(reply))
 }
 
 opaque_debug!(ConcurrencyWait);

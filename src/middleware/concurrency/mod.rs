@@ -111,6 +111,7 @@ impl<R: 'static> ConcurrencyLimitLayer<R> {
     }
 
     /// The permits behind this layer: to change limits, to read counts, or to take one directly.
+    /// With `adaptive_by` it sets every key's ceiling, and the counts are in the snapshot alone.
     pub fn limiter(&self) -> ConcurrencyLimiter {
         self.0.limiter.clone()
     }
@@ -162,7 +163,7 @@ impl<R: 'static> Builder<ConcurrencyLimitLayer<R>> {
     /// Makes the total [adaptive](ConcurrencyLimitLayer::adaptive). A limit that was given is its
     /// ceiling. It has a short queue of its own, unless [`queue`](Self::queue) is set.
     pub fn adaptive(self) -> Self {
-        self.controller(Bbr::default)
+        if self.settings.controller.is_some() { self } else { self.controller(Bbr::default) }
     }
 
     /// As [`adaptive`](Self::adaptive), with the controllers that `make` returns.
@@ -174,14 +175,14 @@ impl<R: 'static> Builder<ConcurrencyLimitLayer<R>> {
         self
     }
 
-    /// An adaptive limit for each value of `key`, such as each upstream host.
+    /// An adaptive limit for each value of `key`, such as each [upstream](Key::upstream).
     pub fn adaptive_by(mut self, key: impl Into<Key<R>>) -> Self {
         self.settings.adapts_by = Some(key.into());
-        if self.settings.controller.is_some() { self } else { self.adaptive() }
+        self.adaptive()
     }
 
     /// Keeps an adaptive limit from shedding when tasks wait for the runtime, as suits one that
-    /// guards a dependency and not this process.
+    /// guards a dependency and not this process. An [`Outbound`](crate::Outbound) one never does.
     pub fn ignore_scheduling_delay(mut self) -> Self {
         self.settings.watches_delay = false;
         self

@@ -127,7 +127,7 @@ impl<R: Send + 'static> Gate for RateLimitLayer<R> {
 
     #[inline(always)]
     fn look(&self, outline: Option<Outline<'_>>) -> Look {
-        match &self.0.short_way {
+        match self.0.short_way.as_ref().filter(|way| way.is_open()) {
             Some(way) if self.0.common.options.exempt.is_empty() => way.look(outline),
             Some(_) => Look::Closer,
             None => Look::InFull,

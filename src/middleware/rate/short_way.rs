@@ -37,7 +37,8 @@ pub struct RatePass {
 
 impl<R: 'static> ShortWay<R> {
     pub(super) fn new(policy: &RatePolicy<R>, style: QuotaHeaders) -> Option<Self> {
-        let (account, key, label) = policy.lone_limit()?;
+        let (account, key, label) =
+            policy.lone_limit().filter(|(account, ..)| !account.ledger.home().unlimited)?;
         let headers = match label.filter(|_| style != QuotaHeaders::None) {
             Some(label) => Some((label.to_static()?, style)),
             None => None,
@@ -50,6 +51,12 @@ impl<R: 'static> ShortWay<R> {
             headers,
             listing: Listing::new(&policy.stack),
         })
+    }
+
+    /// False once the quota has been changed.
+    #[inline(always)]
+    pub(super) fn is_open(&self) -> bool {
+        self.account.quota.is_home()
     }
 
     #[inline(always)]
@@ -69,9 +76,6 @@ impl<R: 'static> ShortWay<R> {
 
     #[inline(always)]
     pub(super) fn charge(&self, key: u64) -> Result<RatePass, Option<Glance>> {
-        if !self.account.quota.is_home() {
-            return Err(None);
-        }
         let glance = Glance { key, now: self.clock.now() };
         let standing = self.ledger.try_charge(key, 1, glance.now).ok_or(Some(glance))?;
         Ok(RatePass { listing: self.listing.number, headers: self.headers, glance, standing })

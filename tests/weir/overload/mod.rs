@@ -5,6 +5,7 @@ mod simulation;
 
 use std::iter::repeat_with;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
@@ -13,6 +14,7 @@ use scenarios::{Scenario, drawn, long_run, lucky_replies, rows, steady};
 use simulation::Shape;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
+use tower::{Layer, Service};
 use tower_weir::adaptive::{Aimd, Controller, Gradient, Sample, Signal};
 use tower_weir::*;
 
@@ -118,11 +120,65 @@ async fn offer(
 #[tokio::test(start_paused = true)]
 async fn open_streams_are_not_load() {
     let layer = ConcurrencyLimitLayer::adaptive();
-    offer(&workers().layer(layer.clone()), 4, |tick| {
-        vec![get(if tick % 2 == 0 { "/" } else { "/stream" })]
-    })
-    .await;
+    let requests = |tick| vec![get(if tick % 2 == 0 { "/" } else { "/stream" })];
+    let _open = offer(&workers().layer(layer.clone()), 4, requests).await;
     assert_eq!((layer.snapshot().refused, layer.snapshot().limits[0].limit), (0, None));
+    assert_eq!(layer.limiter().in_flight(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keys_limit_beside_an_adaptive_total_counts_open_streams() {
+    let builder = ConcurrencyLimitLayer::builder(None).adaptive().per_key(Key::method(), 1);
+    let layer = builder.queue(1, secs(1)).build().unwrap();
+    let app = workers().layer(layer.clone());
+    let stream = send(&app, get("/stream")).await;
+    assert_eq!((status(&app, get("/")).await, layer.limiter().in_flight()), (429, 0));
+    let waiting = started(status(&app, get("/")));
+    drop(stream);
+    assert_eq!(waiting.await, 200);
+    assert_eq!((layer.limiter().in_flight(), layer.limiter().keys_held()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_ceiling_reaches_each_upstreams_limit() {
+    let builder = ConcurrencyLimitLayer::builder(9).controller(Aimd::default).adaptive();
+    let layer = builder.adaptive_by(by_user()).build().unwrap();
+    let app = handlers().layer(layer.clone());
+    for (ceiling, expected) in [(9, 9), (3, 3), (50, 20)] {
+        layer.limiter().set_limit(ceiling);
+        let requests = repeat_with(|| user("a").with("x-delay", "10").with("x-status", "404"));
+        let answers = timed(&app, requests.take(30)).await;
+        assert_eq!(answers.iter().filter(|(status, _)| *status == 404).count(), expected);
+    }
+}
+
+#[test]
+fn a_controller_hears_times_in_order_from_many_threads() {
+    #[derive(Default)]
+    struct InOrder(Duration);
+
+    impl Controller for InOrder {
+        fn limit(&self) -> u32 {
+            u32::MAX
+        }
+
+        fn on_admit(&mut self, now: Duration, _: u32) {
+            assert!(std::mem::replace(&mut self.0, now) <= now);
+        }
+
+        fn on_sample(&mut self, sample: Sample) {
+            self.on_admit(sample.admitted_at + sample.latency, 0);
+        }
+    }
+
+    let layer = ConcurrencyLimitLayer::builder_for::<()>(None).controller(InOrder::default);
+    let service = layer.build().unwrap().layer(tower::service_fn(async |()| Ok::<_, BoxError>(())));
+    let call = || poll_once(std::pin::pin!(service.clone().call(())));
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert!((0..20_000).all(|_| call().is_ready())));
+        }
+    });
 }
 
 #[tokio::test(start_paused = true)]

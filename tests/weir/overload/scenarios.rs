@@ -55,12 +55,13 @@ fn span(from: f64, workers: usize) -> (f64, f64) {
 pub(crate) fn steady(workers: usize, shape: Shape, load: f64) -> Scenario {
     let setting = Setting {
         workers,
-        service_time: Duration::from_millis(if workers % 3 == 1 { 5 } else { 2_000 }),
+        service_time: None,
         shape,
         phases: vec![Phase::load(0.0, 0.5), Phase::load(WARM_UP, load)],
         important: 0.0,
         fails_fast: false,
         broken: 0.0,
+        cached: 0.0,
         spans: vec![span(WARM_UP + SETTLING, workers)],
     };
     Scenario {
@@ -130,7 +131,7 @@ pub(crate) fn long_run(workers: usize, shape: Shape, length: f64) -> Scenario {
     steady(workers, shape, 3.0).but(
         "Long run, overloaded from the first request",
         |setting, target| {
-            setting.service_time = Duration::from_millis(10);
+            setting.service_time = Some(Duration::from_millis(10));
             setting.phases = vec![Phase::load(0.0, 3.0)];
             setting.spans = vec![(length / 6.0, length / 3.0), (length * 5.0 / 6.0, length)];
             target.drift = Some(0.2);
@@ -217,7 +218,6 @@ pub(crate) fn drawn(rng: &mut fastrand::Rng, most_workers: usize) -> Scenario {
     let shape = rng.choice([Shape::Even, Shape::LongTailed, Shape::Lucky, between]).unwrap();
     let (load, begins) = (1.2 * 8.0_f64.powf(rng.f64()), rng.choice([1e-9, 20.0, 300.0]).unwrap());
     steady(workers, shape, load).but("Drawn at random", |setting, _| {
-        setting.service_time = Duration::from_secs_f64(0.005 * 400.0_f64.powf(rng.f64()));
         setting.phases = vec![Phase::load(0.0, 0.1 + 0.7 * rng.f64()), Phase::load(begins, load)];
         setting.spans = vec![span(begins + SETTLING, workers)];
     })

@@ -86,7 +86,8 @@ impl Phase {
 #[derive(Clone, Debug)]
 pub(crate) struct Setting {
     pub(crate) workers: usize,
-    pub(crate) service_time: Duration,
+    /// `None` for one from 5 ms to 2 s, by the seed's last digit.
+    pub(crate) service_time: Option<Duration>,
     pub(crate) shape: Shape,
     pub(crate) phases: Vec<Phase>,
     /// High-priority load, as a multiple of capacity, which is part of the whole.
@@ -95,6 +96,8 @@ pub(crate) struct Setting {
     pub(crate) fails_fast: bool,
     /// The share of requests that fail whatever the load.
     pub(crate) broken: f64,
+    /// The share of requests that are answered at once, with no worker. They are on top of the load.
+    pub(crate) cached: f64,
     /// The spans over which to measure. The run ends with the last.
     pub(crate) spans: Vec<(f64, f64)>,
 }
@@ -159,7 +162,7 @@ impl Wake for Bell {
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
     Finishes { id: usize, serial: u64 },
-    Fails { id: usize, serial: u64 },
+    Answers { id: usize, serial: u64, is_ok: bool },
     GivesUp { id: usize, serial: u64 },
     Arrival,
 }
@@ -235,10 +238,12 @@ impl Simulation<'_> {
             for id in called {
                 let serial = self.callers[id].serial;
                 let patience = 10.0 * self.setting.shape.p99() * phase.slowness;
-                if (self.setting.fails_fast && self.busy + self.queue.len() >= workers)
+                if self.setting.cached > 0.0 && self.rng.f64() < self.setting.cached {
+                    self.after(0.02, Event::Answers { id, serial, is_ok: true });
+                } else if (self.setting.fails_fast && self.busy + self.queue.len() >= workers)
                     || self.rng.f64() < self.setting.broken
                 {
-                    self.after(0.02, Event::Fails { id, serial });
+                    self.after(0.02, Event::Answers { id, serial, is_ok: false });
                 } else {
                     self.after(patience, Event::GivesUp { id, serial });
                     self.queue.push_back((id, serial));
@@ -277,6 +282,8 @@ pub(crate) fn simulate(setting: &Setting, seed: u64, configure: Configure) -> Ve
         })
     }));
 
+    let by_seed = Duration::from_secs_f64(0.005 * 400.0_f64.powf((seed % 10) as f64 / 9.0));
+    let service_time = setting.service_time.unwrap_or(by_seed);
     let (events, callers, queue) = Default::default();
     let (rng, tallies) =
         (fastrand::Rng::with_seed(seed), vec![Tally::default(); setting.spans.len()]);
@@ -292,12 +299,13 @@ pub(crate) fn simulate(setting: &Setting, seed: u64, configure: Configure) -> Ve
         if matches!(event, Event::GivesUp { id, serial } if !run.is_there(id, serial)) {
             continue;
         }
-        clock.set(UNIX_EPOCH + setting.service_time.mul_f64(run.now));
+        clock.set(UNIX_EPOCH + service_time.mul_f64(run.now));
         run.settle();
         match event {
             Event::Arrival => {
                 let (load, id, now) = (run.phase().load, run.callers.vacant_key(), run.now);
-                let gap = -(1.0 - run.rng.f64()).ln() / (load * setting.workers as f64);
+                let gap = -(1.0 - run.rng.f64()).ln() / (load * setting.workers as f64)
+                    * (1.0 - setting.cached);
                 run.after(gap, Event::Arrival);
                 let is_important = run.rng.f64() < setting.important / load;
                 run.tally(now)
@@ -328,7 +336,7 @@ pub(crate) fn simulate(setting: &Setting, seed: u64, configure: Configure) -> Ve
                 run.busy -= 1;
                 run.reply(id, serial, true);
             }
-            Event::Fails { id, serial } => run.reply(id, serial, false),
+            Event::Answers { id, serial, is_ok } => run.reply(id, serial, is_ok),
             Event::GivesUp { id, .. } => drop(run.callers.remove(id)),
         }
         run.settle();
