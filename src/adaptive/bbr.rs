@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use super::backlog::{FEW, Finding, Scene, Watch};
 use super::errors::Errors;
 use super::round::{Latency, Round};
 use super::{Controller, MAX_LIMIT, Sample, Signal};
@@ -14,8 +15,6 @@ const DRAIN: f64 = 0.75;
 /// A probe costs throughput, so there is one in this many rounds unless latency calls for it;
 /// in up to twice as many for an uneven service, whose probes are longer.
 const ROUNDS_TO_A_PROBE: f64 = 30.0;
-/// So few in flight are never a backlog, whatever the ratios say.
-const FEW: f64 = 16.0;
 
 /// Refuses nothing until a backlog stands or errors rise. Then it holds the service just past its
 /// best throughput, and checks the unloaded latency now and then by running a little under it.
@@ -28,10 +27,7 @@ pub struct Bbr {
     base: Option<Latency>,
     /// The last round's.
     throughput: f64,
-    /// A moving share of replies that are slower than most unloaded ones. A mean that rises
-    /// while this does not is a slow route, and no queue.
-    slowed: f64,
-    last_sample_at: f64,
+    watch: Watch,
     errors: Errors,
     /// Arrivals and refusals since a time, for telling when the overload is over.
     calm: (f64, f64, f64),
@@ -39,7 +35,7 @@ pub struct Bbr {
 
 #[derive(Clone, Copy, Debug)]
 enum Phase {
-    Open { backlogs: u32 },
+    Open,
     Limiting(Course),
     Probing(Probe),
 }
@@ -67,28 +63,22 @@ struct Probe {
 impl Default for Bbr {
     fn default() -> Self {
         Self {
-            phase: Phase::Open { backlogs: 0 },
+            phase: Phase::Open,
             limit: MAX_LIMIT,
             // The first requests find the service empty, however hard they come.
             round: Round::new(-1e-9, FEW, 0.0),
             base: None,
             throughput: 0.0,
-            slowed: 0.0,
-            last_sample_at: 0.0,
+            watch: Watch::default(),
             errors: Errors::default(),
             calm: (0.0, 0.0, 0.0),
         }
     }
 }
 
-/// An even service has little room in its tail, and an uneven one needs a queue to stay busy.
-fn target(base: &Latency) -> f64 {
-    base.mean * (1.09 + (0.9 * base.tail).min(1.0))
-}
-
 impl Bbr {
     fn is_open(&self) -> bool {
-        matches!(self.phase, Phase::Open { .. })
+        matches!(self.phase, Phase::Open)
     }
 
     fn next_round(&mut self, now: f64) {
@@ -105,7 +95,7 @@ impl Bbr {
     }
 
     fn open(&mut self) {
-        (self.phase, self.limit) = (Phase::Open { backlogs: 0 }, MAX_LIMIT);
+        (self.phase, self.limit) = (Phase::Open, MAX_LIMIT);
         self.errors.stop_limiting();
     }
 
@@ -132,19 +122,12 @@ impl Bbr {
         self.phase = Phase::Probing(Probe { latency_before, capacity, resume_at });
     }
 
-    /// Whether most requests are slow, and `in_flight` is `times` what the throughput explains.
-    fn is_backlog(&self, base: &Latency, in_flight: f64, times: f64, now: f64) -> bool {
-        let throughput = self.throughput.max(self.round.throughput(now));
-        in_flight > times * throughput * target(base) + FEW
-            && (self.slowed > 0.5 || now > self.last_sample_at + 20.0 * target(base))
-            && self.round.mean(now) > 1.5 * target(base)
-    }
-
-    /// A flood must not have to wait for the round to end.
     fn watch_for_flood(&mut self, in_flight: u32, now: f64) {
-        if let Some(base) = self
-            .base
-            .filter(|base| self.is_open() && self.is_backlog(base, in_flight.into(), 6.0, now))
+        let Some(base) = self.base.filter(|_| self.is_open()) else { return };
+        let throughput = self.throughput.max(self.round.throughput(now));
+        if self
+            .watch
+            .is_flood(&Scene { round: &self.round, base: &base, throughput, now }, in_flight)
         {
             self.start_limiting(&base, now);
             self.next_round(now);
@@ -165,9 +148,7 @@ impl Bbr {
         self.errors.end_round(&self.round);
         match (self.base, latency, self.phase) {
             (None, ..) | (_, None, _) => self.base = self.base.or(latency),
-            (Some(base), Some(latency), Phase::Open { backlogs }) => {
-                self.end_open_round(base, latency, backlogs, now)
-            }
+            (Some(base), Some(latency), Phase::Open) => self.end_open_round(base, latency, now),
             (Some(base), Some(latency), Phase::Limiting(course)) => {
                 self.end_limited_round(base, latency, course, throughput)
             }
@@ -180,16 +161,18 @@ impl Bbr {
         self.next_round(now);
     }
 
-    fn end_open_round(&mut self, mut base: Latency, latency: Latency, backlogs: u32, now: f64) {
-        let is_backlog = self.is_backlog(&base, self.round.fewest_in_flight, 2.0, now);
-        self.phase = Phase::Open { backlogs: if is_backlog { backlogs + 1 } else { 0 } };
-        // A baseline from few requests may be too low, and must not shut out the rounds that show it.
-        let doubt = (0.2 + 3.0 / base.count.sqrt()) * base.spread().min(1.0);
-        if is_backlog && backlogs > 0 {
-            self.start_limiting(&base, now);
-        } else if latency.upper_quartile < 1.15 * base.upper_quartile * (1.0 + doubt) {
-            base.blend(&latency, 0.0);
-            self.base = Some(base);
+    fn end_open_round(&mut self, mut base: Latency, latency: Latency, now: f64) {
+        let throughput = self.throughput.max(self.round.throughput(now));
+        match self
+            .watch
+            .end_round(&Scene { round: &self.round, base: &base, throughput, now }, &latency)
+        {
+            Finding::Backlog => self.start_limiting(&base, now),
+            Finding::Unloaded => {
+                base.blend(&latency, 0.0);
+                self.base = Some(base);
+            }
+            Finding::Unclear => {}
         }
     }
 
@@ -200,7 +183,7 @@ impl Bbr {
         last: Course,
         throughput: f64,
     ) {
-        let (target, capacity) = (target(&base), (throughput + self.throughput) / 2.0);
+        let (target, capacity) = (base.target(), (throughput + self.throughput) / 2.0);
         let is_too_slow =
             0.75 * latency.mean > target * (1.0 + base.spread() / latency.count.sqrt());
         let course = Course {
@@ -232,10 +215,10 @@ impl Bbr {
     fn next_limit(&self, base: &Latency, latency: &Latency, streak: i32, throughput: f64) -> f64 {
         // One round is mostly chance, so it is followed only as far as those before it agree.
         let gain = (0.2 * f64::from(streak)).clamp(-1.0, 1.5).abs();
-        let limit = self.limit * (target(base) / latency.mean).clamp(0.5, 2.0).powf(gain);
+        let limit = self.limit * (base.target() / latency.mean).clamp(0.5, 2.0).powf(gain);
         // Near capacity the queue is often empty, which hides a limit that is too high.
         let borne_out =
-            1.02 * throughput.max(self.throughput) * target(base) + 0.5 + 1.5 * base.tail;
+            1.02 * throughput.max(self.throughput) * base.target() + 0.5 + 1.5 * base.tail;
         let limit = limit.min(borne_out.max(0.85 * self.limit));
         // Always full and yet no queue: the limit is far under the capacity.
         let is_far_under = streak >= 4
@@ -251,6 +234,10 @@ impl Bbr {
         let surprise = (latency.mean / base.mean).log(chance);
         let (is_lower, is_higher) = (surprise < -1.0, surprise > 1.0);
         let is_falling = latency.mean * chance < latency_before;
+        // Before there was a limit, replies that need no worker flattered the throughput.
+        let is_flattered = resume_at.is_none() && is_higher && is_falling;
+        let capacity =
+            if is_flattered { capacity.min(self.limit / latency.mean) } else { capacity };
         if is_lower || (is_higher && !is_falling) {
             base = latency;
         } else if !is_higher {
@@ -261,7 +248,7 @@ impl Bbr {
             // There may be a queue yet.
             return self.probe(&base, latency.mean, capacity, resume_at.filter(|_| is_higher));
         }
-        let fitting = capacity * target(&base);
+        let fitting = capacity * base.target();
         let most = if is_higher { MAX_LIMIT } else { 1.2 * fitting };
         let interval = if surprise.abs() > 0.6 { 0.2 } else { 1.0 };
         self.limit_to(resume_at.map_or(fitting, |limit| limit.min(most)), interval);
@@ -279,7 +266,7 @@ impl Bbr {
 
     fn reopen_if_calm(&mut self, now: f64) {
         let (since, arrivals, refusals) = self.calm;
-        if arrivals >= 800.0 && now >= since + 25.0 * self.base.map_or(0.0, |base| base.mean) {
+        if arrivals >= 800.0 && now >= since + 25.0 * self.base.map_or(0.0, |base| base.by_time()) {
             self.calm = (now, 0.0, 0.0);
             if refusals < 0.01 * arrivals && !self.is_open() {
                 self.open();
@@ -301,12 +288,11 @@ impl Controller for Bbr {
     fn on_sample(&mut self, sample: Sample) {
         let (latency, now) =
             (sample.latency.as_secs_f64(), (sample.admitted_at + sample.latency).as_secs_f64());
-        let slow = self.base.as_ref().map_or(f64::MAX, target);
+        let slow = self.base.as_ref().map_or(f64::MAX, Latency::target);
         self.round.on_sample(&sample, slow);
         if let Some(base) = self.base.filter(|_| sample.signal == Signal::Served || latency > slow)
         {
-            self.slowed += (f64::from(latency > 1.3 * base.upper_quartile) - self.slowed) / 32.0;
-            self.last_sample_at = now;
+            self.watch.on_reply(&base, latency, now);
         }
         if sample.signal != Signal::Ignore
             && self.errors.on_reply(sample.signal == Signal::Overload && latency <= slow)
@@ -317,7 +303,10 @@ impl Controller for Bbr {
         if sample.signal == Signal::Overload && latency <= slow {
             self.watch_errors(now);
         }
-        if self.round.is_over() {
+        // Time-outs that show in the latency are left to it, as it cuts far deeper.
+        if self.round.is_over()
+            && !(self.round.is_timing_out() && self.round.mean(now) > 1.5 * slow)
+        {
             self.watch_errors(now);
         }
         if self.round.is_over() {
@@ -341,7 +330,7 @@ impl Controller for Bbr {
 
     fn max_wait(&self) -> Duration {
         self.in_terms_of_base(|base| {
-            (0.11 + (2.5 + 2.0 * base.tail.min(1.0)) / self.limit.max(4.0)) * target(&base)
+            (0.11 + (2.5 + 2.0 * base.tail.min(1.0)) / self.limit.max(4.0)) * base.target()
         })
     }
 

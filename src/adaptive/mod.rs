@@ -4,6 +4,7 @@
 //! A controller is told the time, and does no I/O and no locking.
 
 mod aimd;
+mod backlog;
 mod bbr;
 pub(crate) mod breaker;
 mod errors;

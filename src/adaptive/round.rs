@@ -28,6 +28,8 @@ pub(super) struct Round {
     /// When the last of those that are kept was admitted.
     kept_until: f64,
     pub(super) failures: f64,
+    /// The summed latency of the failures that were slow.
+    lost_time: f64,
     /// The fewest that were in flight beside a failure.
     pub(super) load_at_failure: f64,
     /// Of any round's requests, during this one.
@@ -66,6 +68,17 @@ impl Latency {
     /// The standard deviation as a share of the mean.
     pub(super) fn spread(&self) -> f64 {
         self.variance.sqrt() / self.mean
+    }
+
+    /// What to allow under load, if this is the unloaded latency. An even service has little room
+    /// in its tail, and an uneven one needs a queue to stay busy.
+    pub(super) fn target(&self) -> f64 {
+        self.mean * (1.09 + (0.9 * self.tail).min(1.0))
+    }
+
+    /// The mean with each request weighed by its time. Quick replies, however many, do not move it.
+    pub(super) fn by_time(&self) -> f64 {
+        self.mean + self.variance / self.mean
     }
 
     /// Takes in `new` by its count, or by `least_weight` if that is more.
@@ -123,6 +136,7 @@ impl Round {
         if sample.signal == Signal::Served || (sample.signal == Signal::Overload && latency > slow)
         {
             self.latencies.add(latency, 1.0);
+            self.lost_time += if sample.signal == Signal::Overload { latency } else { 0.0 };
             if admitted_at <= self.kept_until && self.kept.len() < KEPT {
                 self.kept.push(latency as f32);
             }
@@ -131,6 +145,11 @@ impl Round {
 
     pub(super) fn is_over(&self) -> bool {
         self.sealed.is_some() && self.pending.count <= self.admitted * (1.0 - SHARE_AWAITED)
+    }
+
+    /// Whether most of the requests' time went to those that timed out.
+    pub(super) fn is_timing_out(&self) -> bool {
+        self.lost_time > 0.5 * self.latencies.sum
     }
 
     pub(super) fn admitted(&self) -> f64 {

@@ -61,7 +61,6 @@ pub(crate) fn steady(workers: usize, shape: Shape, load: f64) -> Scenario {
         important: 0.0,
         fails_fast: false,
         broken: 0.0,
-        cached: 0.0,
         spans: vec![span(WARM_UP + SETTLING, workers)],
     };
     Scenario {
@@ -146,6 +145,26 @@ pub(crate) fn lucky_replies() -> Scenario {
     })
 }
 
+/// The workers get `load`, and nine requests in ten need none. All the queueing falls on the rest.
+fn behind_a_cache(workers: usize, shape: Shape, load: f64) -> Scenario {
+    steady(workers, shape, load).but("Behind a cache", |setting, target| {
+        for phase in &mut setting.phases {
+            (phase.load, phase.cached) = (10.0 * phase.load, 0.9);
+        }
+        target.p99 = Some(5.0);
+    })
+}
+
+fn a_slow_route_appears(workers: usize, shape: Shape) -> Scenario {
+    behind_a_cache(workers, shape, 0.5).but(
+        "A slow route appears at half load",
+        |setting, target| {
+            setting.phases[0].cached = 1.0;
+            (setting.spans, *target) = (vec![span(WARM_UP, workers)], unloaded());
+        },
+    )
+}
+
 /// Every row, for services of these sizes, and long runs of this many arrivals.
 pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
     let (mut all, both) = (vec![lucky_replies()], [Shape::Even, Shape::LongTailed]);
@@ -167,6 +186,11 @@ pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
             let length = span(0.0, workers / 2).1;
             let (change, back) = (WARM_UP + SETTLING, WARM_UP + SETTLING + RECOVERY + length);
             all.push(half_load_with_bursts(workers, shape));
+            // With ten arrivals for each that needs a worker, a larger service takes too long.
+            if workers <= 100 {
+                all.extend([1.2, 3.0].map(|load| behind_a_cache(workers, shape, load)));
+                all.push(a_slow_route_appears(workers, shape));
+            }
             all.push(long_run(workers, shape, long_arrivals / 3.0 / workers as f64));
             all.push(base().but("Capacity halves and returns", |setting, _| {
                 setting.phases.extend([

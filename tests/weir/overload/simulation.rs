@@ -75,11 +75,13 @@ pub(crate) struct Phase {
     /// The share of the workers that work.
     pub(crate) workers: f64,
     pub(crate) slowness: f64,
+    /// The share of the load that is answered at once, with no worker.
+    pub(crate) cached: f64,
 }
 
 impl Phase {
     pub(crate) fn load(from: f64, load: f64) -> Self {
-        Self { from, load, workers: 1.0, slowness: 1.0 }
+        Self { from, load, workers: 1.0, slowness: 1.0, cached: 0.0 }
     }
 }
 
@@ -96,8 +98,6 @@ pub(crate) struct Setting {
     pub(crate) fails_fast: bool,
     /// The share of requests that fail whatever the load.
     pub(crate) broken: f64,
-    /// The share of requests that are answered at once, with no worker. They are on top of the load.
-    pub(crate) cached: f64,
     /// The spans over which to measure. The run ends with the last.
     pub(crate) spans: Vec<(f64, f64)>,
 }
@@ -238,7 +238,7 @@ impl Simulation<'_> {
             for id in called {
                 let serial = self.callers[id].serial;
                 let patience = 10.0 * self.setting.shape.p99() * phase.slowness;
-                if self.setting.cached > 0.0 && self.rng.f64() < self.setting.cached {
+                if phase.cached > 0.0 && self.rng.f64() < phase.cached {
                     self.after(0.02, Event::Answers { id, serial, is_ok: true });
                 } else if (self.setting.fails_fast && self.busy + self.queue.len() >= workers)
                     || self.rng.f64() < self.setting.broken
@@ -304,8 +304,7 @@ pub(crate) fn simulate(setting: &Setting, seed: u64, configure: Configure) -> Ve
         match event {
             Event::Arrival => {
                 let (load, id, now) = (run.phase().load, run.callers.vacant_key(), run.now);
-                let gap = -(1.0 - run.rng.f64()).ln() / (load * setting.workers as f64)
-                    * (1.0 - setting.cached);
+                let gap = -(1.0 - run.rng.f64()).ln() / (load * setting.workers as f64);
                 run.after(gap, Event::Arrival);
                 let is_important = run.rng.f64() < setting.important / load;
                 run.tally(now)
