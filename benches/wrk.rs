@@ -14,7 +14,6 @@ use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
 use tower_weir::*;
 
-#[expect(clippy::declare_interior_mutable_const, reason = "static values are never changed")]
 const FIXED_HEADERS: [(HeaderName, HeaderValue); 2] = [
     (
         HeaderName::from_static("ratelimit"),

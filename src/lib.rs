@@ -53,6 +53,7 @@ mod rejection;
 pub mod rules;
 mod store;
 mod sync;
+mod tag;
 
 pub use adaptive::breaker::BreakerState;
 pub use clock::{Clock, ManualClock};

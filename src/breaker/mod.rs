@@ -7,9 +7,10 @@ use crate::adaptive::Signal;
 use crate::adaptive::breaker::{BreakerState, Circuit, Counts, Thresholds};
 use crate::clock::SECOND;
 use crate::error::ConfigError;
-use crate::observe::{Judge, Lap, LimitSnapshot, Listener, Outcome, Stopwatch, Tag};
+use crate::observe::{Judge, Lap, LimitSnapshot, Listener, Outcome, Stopwatch};
 use crate::rejection::{Reason, Rejection};
 use crate::store::table::{Appraiser, Table, Worth};
+use crate::tag::Tag;
 
 /// A circuit is some 250 bytes.
 const MAX_KEYS: usize = 200_000;

@@ -20,12 +20,13 @@ use crate::middleware::builder::{Buildable, Builder};
 use crate::middleware::common::Common;
 use crate::middleware::gate::{Entry, Gate, Glance, Refusal, Ticket};
 use crate::middleware::transport::Client;
-use crate::observe::{LimitSnapshot, Outcome, Snapshot, Tag};
+use crate::observe::{LimitSnapshot, Outcome, Snapshot};
 use crate::protocol::{Hold, Reply, grpc};
 use crate::rejection::{Reason, Rejection};
 use crate::store::Site;
 use crate::store::table::{Appraiser, Table, Worth};
 use crate::sync::Mutex;
+use crate::tag::Tag;
 
 const FORGOTTEN_AFTER: u64 = 600 * SECOND;
 

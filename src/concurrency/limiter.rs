@@ -10,9 +10,10 @@ use crate::clock::{Clock, nanos};
 use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, or_panic, require};
 use crate::key_value::{KeyValue, fingerprint};
-use crate::observe::{LimitSnapshot, Tag};
+use crate::observe::LimitSnapshot;
 use crate::rejection::Rejection;
 use crate::sync::Mutex;
+use crate::tag::Tag;
 
 const UNLIMITED: u32 = u32::MAX;
 /// Nodes are numbered in 32 bits, and each waiter may need three.

@@ -9,10 +9,10 @@ use std::task::Poll;
 use super::counts::{Blocked, Claim, Counts};
 use super::queue::{Answer, Desk, Queue, QueueBounds};
 use crate::clock::{Alarm, Clock, FOREVER, MILLISECOND, SECOND};
-use crate::observe::Tag;
 use crate::rejection::{Origin, Reason, Rejection};
 use crate::store::list::NodeId;
 use crate::sync::{Mutex, Wakeups};
+use crate::tag::Tag;
 
 /// Permits that come back faster than this are timed only one in [`TIMED_ONE_IN`], as reading
 /// the clock would cost more than the rest of the work.

@@ -14,10 +14,11 @@ use crate::breaker::Breakers;
 use crate::clock::nanos;
 use crate::error::{ConfigError, check_name, or_panic, require};
 use crate::key_value::KeyWriter;
-use crate::observe::{Judge, Stopwatch, Tag};
+use crate::observe::{Judge, Stopwatch};
 use crate::policy::Key;
 use crate::protocol::Answers;
 use crate::store::Site;
+use crate::tag::Tag;
 
 /// Stops calling a service that keeps failing, and answers 503 until it has recovered.
 ///

@@ -13,11 +13,12 @@ use crate::adaptive::Signal;
 use crate::clock::{Clock, nanos};
 use crate::decision::Priority;
 use crate::error::{ConfigError, require};
-use crate::observe::{Alert, Monitor, Outcome, Tag, Watchers};
+use crate::observe::{Alert, Monitor, Outcome, Watchers};
 use crate::policy::Key;
 use crate::protocol::{ClientIp, Ranges, grpc};
 use crate::rejection::Rejection;
 use crate::store::Site;
+use crate::tag::Tag;
 
 /// Something that a [`Builder`] builds.
 pub trait Buildable: Sized {

@@ -6,10 +6,11 @@ use std::sync::atomic::AtomicBool;
 use super::gate::{Gate, Refusal};
 use crate::clock::SECOND;
 use crate::decision::Priority;
-use crate::observe::{Alert, Classifier, Event, Monitor, Snapshot, Tag};
+use crate::observe::{Alert, Classifier, Event, Monitor, Snapshot};
 use crate::policy::{Key, Reader};
 use crate::protocol::{Answers, as_http_mut};
 use crate::rejection::{Origin, Reason, Rejection};
+use crate::tag::Tag;
 
 type Observer<R> = Arc<dyn Fn(&Rejection, &R) + Send + Sync>;
 

@@ -11,10 +11,11 @@ use super::common::Common;
 use super::gate::{Entry, Gate, Glance, Refusal};
 use crate::clock::{SECOND, nanos};
 use crate::error::{ConfigError, or_panic, require};
-use crate::observe::{Judge, Stopwatch, Tag};
+use crate::observe::{Judge, Stopwatch};
 use crate::pressure::{CpuPressure, CpuSource, DEFAULT_MAX_DELAY, SchedulingDelay};
 use crate::rejection::{Reason, Rejection};
 use crate::store::Site;
+use crate::tag::Tag;
 
 /// Sheds load, lowest priority first, when the process itself is overloaded.
 ///

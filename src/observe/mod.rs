@@ -9,7 +9,6 @@ mod outcome;
 mod snapshot;
 mod stopwatch;
 mod store;
-mod tag;
 mod top_keys;
 
 pub use alert::Alert;
@@ -22,5 +21,4 @@ pub(crate) use stopwatch::{Classifier, Judge, Lap, Listener, Stopwatch};
 pub use store::StoreSnapshot;
 #[cfg(feature = "redis")]
 pub(crate) use store::StoreStats;
-pub(crate) use tag::Tag;
 use top_keys::TopKeys;

@@ -3,6 +3,7 @@
 use super::{Distribution, StoreSnapshot};
 use crate::adaptive::breaker::BreakerState;
 use crate::rejection::Reason;
+use crate::tag::Tag;
 
 /// What a layer has done since it was made, and where it stands now.
 #[derive(Clone, Debug, Default)]
@@ -56,5 +57,12 @@ impl Snapshot {
     /// The limit with this name.
     pub fn limit(&self, name: &str) -> Option<&LimitSnapshot> {
         self.limits.iter().find(|limit| limit.name == name)
+    }
+}
+
+impl Tag {
+    pub(crate) fn snapshot(&self) -> LimitSnapshot {
+        let (name, (refused, shadow_refused)) = (self.name.to_string(), self.counts());
+        LimitSnapshot { name, refused, shadow_refused, ..LimitSnapshot::default() }
     }
 }

@@ -9,8 +9,8 @@ use http::request::Parts;
 
 use crate::error::ConfigError;
 use crate::key_value::{KeyValue, KeyWriter, Kind};
-use crate::observe::Tag;
 use crate::rejection::{Reason, Rejection};
+use crate::tag::Tag;
 
 type Read<R> = Arc<dyn Fn(&R, &mut KeyWriter) -> Result<(), Miss> + Send + Sync>;
 

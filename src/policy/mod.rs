@@ -15,7 +15,7 @@ pub(crate) use key::Miss;
 pub use limit::Limit;
 pub use plans::Plans;
 pub(crate) use plans::{Choice, Chooser};
-pub(crate) use rate_policy::{Given, Lineage, RatePolicy};
+pub(crate) use rate_policy::{Given, Lineage, LoneLimit, RatePolicy};
 
 /// Something that users work out from a request.
 pub(crate) type Reader<R, T> = Arc<dyn Fn(&R) -> T + Send + Sync>;

@@ -9,12 +9,13 @@ use super::limit::Readers;
 use super::{Choice, Chooser, Key, Limit, Miss, Reader};
 use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, require};
-use crate::observe::{Classifier, Judge, Outcome, Stopwatch, Tag};
+use crate::observe::{Classifier, Judge, Outcome, Stopwatch};
 use crate::protocol::{Item, Label};
 use crate::quota::{MAX_COUNT, Quota};
 use crate::rate::{Account, AdaptiveQuota, Charges, Current, Remote, Stack};
 use crate::rejection::Rejection;
 use crate::store::{Charge, Site};
+use crate::tag::Tag;
 
 /// Each limit that applies holds a lock and a stack frame while a request is decided.
 const MAX_LIMITS: usize = 256;
@@ -49,6 +50,12 @@ struct Rule<R> {
     label: Option<Label>,
     bad_lookup: Miss,
     adaptive: Option<Arc<AdaptiveQuota>>,
+}
+
+pub(crate) struct LoneLimit<'a, R> {
+    pub(crate) account: &'a Arc<Account>,
+    pub(crate) key: Option<&'a Key<R>>,
+    pub(crate) label: Option<&'a Label>,
 }
 
 /// What holds for a request under every limit that does not work it out for itself.
@@ -268,15 +275,17 @@ impl<R: 'static> RatePolicy<R> {
         })
     }
 
-    /// The one limit, with its key and label, if it is in memory and each request just costs it 1.
-    pub(crate) fn lone_limit(&self) -> Option<(&Arc<Account>, Option<&Key<R>>, Option<&Label>)> {
+    /// The one limit, if it is in memory and each request just costs it 1.
+    pub(crate) fn lone_limit(&self) -> Option<LoneLimit<'_, R>> {
         let ([account], [rule]) = (&*self.stack.accounts, &*self.rules) else { return None };
         let is_simple = rule.needs_only_a_key() && !self.looks_up && !self.counts_outcomes;
-        (is_simple && self.stack.remote.is_none() && self.selector.is_none()).then_some((
-            account,
-            rule.readers.key.as_ref(),
-            rule.label.as_ref(),
-        ))
+        let is_counted = !account.ledger.home().unlimited;
+        (is_simple && is_counted && self.stack.remote.is_none() && self.selector.is_none())
+            .then_some(LoneLimit {
+                account,
+                key: rule.readers.key.as_ref(),
+                label: rule.label.as_ref(),
+            })
     }
 
     /// Runs the async work of the limits that apply.

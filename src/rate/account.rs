@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::error::ConfigError;
-use crate::observe::Tag;
 use crate::quota::Terms;
 use crate::store::StoreFailure;
 use crate::store::memory::{Bounds, Ledger};
+use crate::tag::Tag;
 
 #[derive(Debug)]
 #[cfg_attr(

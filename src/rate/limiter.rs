@@ -9,11 +9,11 @@ use crate::clock::{Clock, SECOND};
 use crate::decision::Decision;
 use crate::error::{ConfigError, or_panic};
 use crate::key_value::{KeyValue, fingerprint};
-use crate::observe::Tag;
 use crate::quota::Quota;
 use crate::rejection::Rejection;
 use crate::store::memory::Bounds;
 use crate::store::{Action, Charge, Patience, Verdict};
+use crate::tag::Tag;
 
 /// A keyed rate limit in memory, for whatever is not a tower request: a WebSocket message, a job.
 ///

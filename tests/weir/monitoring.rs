@@ -104,6 +104,16 @@ async fn the_alert_fires_at_6_percent_not_at_4_and_clears_with_hysteresis() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_alerts_threshold_can_be_set() {
+    let alert = Alert::new().threshold(0.3);
+    let app = app(&refusing_named_users().alert(&alert).build().unwrap());
+    for (percent, is_firing) in [(25, false), (35, true)] {
+        traffic(&app, percent, 15).await;
+        assert_eq!(alert.is_firing(), is_firing);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_alert_can_shed_degrade_or_turn_a_fallback_on() {
     let alert = Alert::new();
     let watched = refusing_named_users()

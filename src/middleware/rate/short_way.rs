@@ -10,7 +10,7 @@ use crate::key_value::KeyWriter;
 use crate::middleware::gate::{Glance, Look, Ticket};
 use crate::middleware::transport::Outline;
 use crate::observe::Outcome;
-use crate::policy::{Key, RatePolicy};
+use crate::policy::{Key, LoneLimit, RatePolicy};
 use crate::protocol::{Hold, Item, Label, QuotaHeaders, Reply, peer};
 use crate::rate::{Account, Listing};
 use crate::store::Charge;
@@ -37,8 +37,7 @@ pub struct RatePass {
 
 impl<R: 'static> ShortWay<R> {
     pub(super) fn new(policy: &RatePolicy<R>, style: QuotaHeaders) -> Option<Self> {
-        let (account, key, label) =
-            policy.lone_limit().filter(|(account, ..)| !account.ledger.home().unlimited)?;
+        let LoneLimit { account, key, label } = policy.lone_limit()?;
         let headers = match label.filter(|_| style != QuotaHeaders::None) {
             Some(label) => Some((label.to_static()?, style)),
             None => None,

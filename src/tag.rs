@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::LimitSnapshot;
 use crate::rejection::Reason;
 
 #[derive(Debug)]
@@ -36,14 +35,10 @@ impl Tag {
         }
     }
 
-    pub(crate) fn snapshot(&self) -> LimitSnapshot {
+    /// Refusals for each reason, and in shadow mode.
+    pub(crate) fn counts(&self) -> (Vec<(Reason, u64)>, u64) {
         let counts =
             Reason::ALL.into_iter().zip(self.refused.iter().map(|count| count.load(Relaxed)));
-        LimitSnapshot {
-            name: self.name.to_string(),
-            refused: counts.filter(|(_, count)| *count > 0).collect(),
-            shadow_refused: self.shadow_refused.load(Relaxed),
-            ..LimitSnapshot::default()
-        }
+        (counts.filter(|(_, count)| *count > 0).collect(), self.shadow_refused.load(Relaxed))
     }
 }
