@@ -118,6 +118,7 @@ impl Load {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let seconds = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1_200);
+    assert!(seconds >= 60, "run it for at least 60 seconds");
     let (program, directory) = (build_gateway(), tempfile::tempdir().unwrap());
     let (redis, rules) = (RefCell::new(Server::start()), directory.path().join("rules.toml"));
     write_rules(&rules, &redis.borrow(), 0);
@@ -166,7 +167,6 @@ async fn main() {
         .map(|quarter| quarter.iter().copied().fold(0.0, f64::max))
         .collect();
     println!("Answers by path and status: {:?}", load.answers.borrow());
-    println!("{} reloads and {} restarts of Redis", reloads.get(), restarts.get());
     println!("Peak memory in each quarter: {peaks:.1?} MB");
     println!("{QUOTA} a second admitted {admitted}, against a bound of {bound}");
 
@@ -179,6 +179,10 @@ async fn main() {
     }
     assert_eq!(join_all((0..STREAMS).map(|_| load.get("/stream", 0))).await, [200; STREAMS]);
     println!("Every permit came back.");
-    assert!(admitted as f64 <= bound);
+    let (store, reloaded) = (&snapshot["store"], &snapshot["reloads"]);
+    println!("Reloads: {reloaded}. Redis, restarted {} times: {store}", restarts.get());
+    assert!(reloaded["worked"].as_u64().unwrap() >= reloads.get() / 2 && reloaded["failed"] != 0);
+    assert!(store["up"] == true && store["outages"].as_u64().unwrap() >= restarts.get() - 1);
+    assert!((0.9 * bound..=bound).contains(&(admitted as f64)));
     assert!(peaks[3] < 1.2 * peaks[1], "memory grows");
 }

@@ -44,7 +44,7 @@ pub trait KeyValue {
     /// Writes the value's parts, in a fixed order.
     fn write(&self, key: &mut KeyWriter);
 
-    /// Whether it stands for a request that lacks the key, as `None` does.
+    /// Whether it stands for a request that lacks the key, as `None` does, alone or in a tuple.
     fn is_absent(&self) -> bool {
         false
     }
@@ -256,6 +256,10 @@ impl<T: KeyValue + ToOwned + ?Sized> KeyValue for Cow<'_, T> {
     fn write(&self, key: &mut KeyWriter) {
         (**self).write(key);
     }
+
+    fn is_absent(&self) -> bool {
+        (**self).is_absent()
+    }
 }
 
 macro_rules! written_as {
@@ -306,6 +310,10 @@ macro_rules! tuples {
             #[inline(always)]
             fn write(&self, key: &mut KeyWriter) {
                 $(self.$index.write(key);)+
+            }
+
+            fn is_absent(&self) -> bool {
+                $(self.$index.is_absent())||+
             }
         }
     )+};

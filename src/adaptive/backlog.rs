@@ -5,6 +5,9 @@ use super::round::{Latency, Round};
 /// So few in flight are never a backlog, whatever the ratios say.
 pub(super) const FEW: f64 = 16.0;
 
+/// A baseline from fewer requests may not have met the slow routes yet.
+const SETTLED: f64 = 300.0;
+
 #[derive(Debug, Default)]
 pub(super) struct Watch {
     /// A moving share of replies that are slower than most unloaded ones.
@@ -47,6 +50,10 @@ impl Watch {
         self.last_reply_at = now;
     }
 
+    fn start_over(&mut self) {
+        (self.worst, self.backlogs) = (0.0, 0);
+    }
+
     fn are_most_slow(&self, Scene { base, now, .. }: &Scene<'_>) -> bool {
         self.slowed > 0.5 || *now > self.last_reply_at + 20.0 * base.target()
     }
@@ -55,7 +62,7 @@ impl Watch {
     pub(super) fn is_flood(&mut self, scene: &Scene<'_>, in_flight: u32) -> bool {
         let is_flood = self.are_most_slow(scene) && scene.is_crowded(in_flight.into(), 6.0);
         if is_flood {
-            (self.backlogs, self.worst) = (0, 0.0);
+            self.start_over();
         }
         is_flood
     }
@@ -75,9 +82,9 @@ impl Watch {
         let doubt = (0.2 + 3.0 / base.count.sqrt()) * base.spread().min(1.0);
         let is_quick = latency.upper_quartile < 1.15 * base.upper_quartile * (1.0 + doubt);
         if self.backlogs >= if is_plain { 2 } else { 3 } {
-            (self.backlogs, self.worst) = (0, 0.0);
+            self.start_over();
             Finding::Backlog
-        } else if is_quick && !is_worsening {
+        } else if is_quick && !(is_worsening && base.count > SETTLED) {
             Finding::Unloaded
         } else {
             Finding::Unclear

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::backlog::{FEW, Finding, Scene, Watch};
 use super::errors::Errors;
-use super::round::{Latency, Round};
+use super::round::{Latency, Round, is_error};
+use super::time_outs::TimeOuts;
 use super::{Controller, MAX_LIMIT, Sample, Signal};
 
 /// A probe runs at this share of X m, so that no queue is left to hide the unloaded latency.
@@ -28,6 +29,7 @@ pub struct Bbr {
     /// The last round's.
     throughput: f64,
     watch: Watch,
+    time_outs: TimeOuts,
     errors: Errors,
     /// Arrivals and refusals since a time, for telling when the overload is over.
     calm: (f64, f64, f64),
@@ -48,6 +50,8 @@ struct Course {
     too_slow: u32,
     /// Rounds in a row under the target latency; negative if over it.
     streak: i32,
+    /// Rounds in a row that showed no queue at all.
+    unloaded: u32,
     /// The highest limit that the throughput bore out.
     good_limit: f64,
 }
@@ -70,6 +74,7 @@ impl Default for Bbr {
             base: None,
             throughput: 0.0,
             watch: Watch::default(),
+            time_outs: TimeOuts::default(),
             errors: Errors::default(),
             calm: (0.0, 0.0, 0.0),
         }
@@ -107,6 +112,7 @@ impl Bbr {
             rounds_to_probe: interval * ROUNDS_TO_A_PROBE * (1.0 + tail),
             too_slow: 0,
             streak: 0,
+            unloaded: 0,
             good_limit: self.limit,
         });
     }
@@ -141,6 +147,10 @@ impl Bbr {
     }
 
     fn end_round(&mut self, now: f64) {
+        if self.time_outs.hanging() > 0 && self.time_outs.is_hung(self.round.age_of_stragglers(now))
+        {
+            self.round.forget_stragglers();
+        }
         // The more uneven a service is, the longer its stragglers still have to go.
         let to_go = self.base.map_or(0.0, |base| 0.7 * base.variance / base.mean);
         let latency = self.round.latency(now + to_go);
@@ -156,7 +166,9 @@ impl Bbr {
                 self.end_probe(base, latency, probe)
             }
         }
-        self.throughput = throughput;
+        if !self.round.is_timing_out() {
+            self.throughput = throughput;
+        }
         self.reopen_if_calm(now);
         self.next_round(now);
     }
@@ -186,6 +198,9 @@ impl Bbr {
         let (target, capacity) = (base.target(), (throughput + self.throughput) / 2.0);
         let is_too_slow =
             0.75 * latency.mean > target * (1.0 + base.spread() / latency.count.sqrt());
+        let is_unloaded = latency.upper_quartile / base.upper_quartile - 1.0
+            < 0.3 * (target / base.mean - 1.0)
+            && latency.mean < target;
         let course = Course {
             rounds_to_probe: last.rounds_to_probe - 1.0,
             too_slow: if is_too_slow { last.too_slow + 1 } else { 0 },
@@ -194,6 +209,7 @@ impl Bbr {
             } else {
                 last.streak.clamp(-99, 0) - 1
             },
+            unloaded: if is_unloaded { last.unloaded + 1 } else { 0 },
             good_limit: last.good_limit.max(self.limit.min(capacity * target)),
         };
         self.phase = Phase::Limiting(course);
@@ -201,34 +217,48 @@ impl Bbr {
         if course.too_slow >= 2 || self.limit < 0.65 * course.good_limit {
             // Either there is less capacity or the service is slower, and only a probe can tell.
             self.probe(&base, latency.mean, capacity, Some(course.good_limit));
-        } else if course.rounds_to_probe < 0.0 && is_in_use && !self.errors.has_ceiling() {
+        } else if course.rounds_to_probe < 0.0
+            && is_in_use
+            && !is_unloaded
+            && !self.errors.has_ceiling()
+        {
             self.probe(&base, latency.mean, self.limit / target, Some(self.limit));
         } else {
-            let limit =
-                self.errors.cap(self.next_limit(&base, &latency, course.streak, throughput));
+            let limit = self.errors.cap(self.next_limit(&base, &latency, course, throughput));
             if limit < self.limit || is_in_use {
                 self.limit = limit.clamp(1.0, MAX_LIMIT);
             }
         }
     }
 
-    fn next_limit(&self, base: &Latency, latency: &Latency, streak: i32, throughput: f64) -> f64 {
+    fn next_limit(
+        &self,
+        base: &Latency,
+        latency: &Latency,
+        course: Course,
+        throughput: f64,
+    ) -> f64 {
         // One round is mostly chance, so it is followed only as far as those before it agree.
-        let gain = (0.2 * f64::from(streak)).clamp(-1.0, 1.5).abs();
+        let gain = (0.2 * f64::from(course.streak)).clamp(-1.0, 1.5).abs();
         let limit = self.limit * (base.target() / latency.mean).clamp(0.5, 2.0).powf(gain);
         // Near capacity the queue is often empty, which hides a limit that is too high.
         let borne_out =
             1.02 * throughput.max(self.throughput) * base.target() + 0.5 + 1.5 * base.tail;
-        let limit = limit.min(borne_out.max(0.85 * self.limit));
-        // Always full and yet no queue: the limit is far under the capacity.
-        let is_far_under = streak >= 4
-            && self.round.fewest_in_flight + 1.0 >= 0.8 * self.limit.floor()
-            && latency.upper_quartile < 1.02 * base.upper_quartile;
+        // With no queue, a low throughput is that of the callers.
+        let least = if course.unloaded > 0 { self.limit } else { 0.85 * self.limit };
+        let limit = limit.min(borne_out.max(least));
+        // With no queue for long, or none although always full, there is capacity to spare.
+        let is_full = self.round.fewest_in_flight + 1.0 >= 0.8 * self.limit.floor();
+        let is_far_under = course.unloaded >= if is_full { 3 } else { 6 };
         if is_far_under { limit.max(1.3 * self.limit).max(self.limit + 1.0) } else { limit }
     }
 
     fn end_probe(&mut self, mut base: Latency, latency: Latency, probe: Probe) {
         let Probe { latency_before, capacity, resume_at } = probe;
+        if self.round.is_timing_out() {
+            // A time-out is no baseline. Go lower until something is served.
+            return self.probe(&base, f64::MAX, capacity, resume_at);
+        }
         // Three standard errors. Within them a probe adds to the baseline and does not replace it.
         let chance = 1.04 + 3.0 * base.spread().max(latency.spread()) / latency.count.sqrt();
         let surprise = (latency.mean / base.mean).log(chance);
@@ -282,31 +312,36 @@ impl Bbr {
 
 impl Controller for Bbr {
     fn limit(&self) -> u32 {
-        if self.is_open() { u32::MAX } else { self.limit.round() as u32 }
+        if self.is_open() { u32::MAX } else { self.limit.round() as u32 + self.time_outs.hanging() }
     }
 
-    fn on_sample(&mut self, sample: Sample) {
+    fn on_sample(&mut self, mut sample: Sample) {
         let (latency, now) =
             (sample.latency.as_secs_f64(), (sample.admitted_at + sample.latency).as_secs_f64());
         let slow = self.base.as_ref().map_or(f64::MAX, Latency::target);
+        let is_error = is_error(&sample, slow);
+        match sample.signal {
+            Signal::Served => self.time_outs.on_served(latency, now),
+            Signal::Overload if !is_error && self.time_outs.on_time_out(latency, now) => {
+                sample.signal = Signal::Ignore;
+            }
+            _ => {}
+        }
+        sample.in_flight = sample.in_flight.saturating_sub(self.time_outs.hanging());
         self.round.on_sample(&sample, slow);
-        if let Some(base) = self.base.filter(|_| sample.signal == Signal::Served || latency > slow)
-        {
+        if let Some(base) = self.base.filter(|_| {
+            sample.signal == Signal::Served || (sample.signal == Signal::Overload && latency > slow)
+        }) {
             self.watch.on_reply(&base, latency, now);
         }
-        if sample.signal != Signal::Ignore
-            && self.errors.on_reply(sample.signal == Signal::Overload && latency <= slow)
-        {
+        if sample.signal != Signal::Ignore && self.errors.on_reply(is_error) {
             self.open();
             self.next_round(now);
         }
-        if sample.signal == Signal::Overload && latency <= slow {
+        if is_error {
             self.watch_errors(now);
         }
-        // Time-outs that show in the latency are left to it, as it cuts far deeper.
-        if self.round.is_over()
-            && !(self.round.is_timing_out() && self.round.mean(now) > 1.5 * slow)
-        {
+        if self.round.is_over() {
             self.watch_errors(now);
         }
         if self.round.is_over() {
@@ -315,6 +350,7 @@ impl Controller for Bbr {
     }
 
     fn on_admit(&mut self, now: Duration, in_flight: u32) {
+        let in_flight = in_flight.saturating_sub(self.time_outs.hanging());
         self.calm.1 += 1.0;
         self.round.on_admit(now.as_secs_f64(), in_flight);
         self.watch_for_flood(in_flight, now.as_secs_f64());

@@ -11,6 +11,7 @@ mod errors;
 mod gradient;
 pub(crate) mod quota;
 mod round;
+mod time_outs;
 
 use std::time::Duration;
 

@@ -94,6 +94,11 @@ impl Latency {
     }
 }
 
+/// A failure far slower than `slow` is a time-out, and shows in the latency instead.
+pub(super) fn is_error(sample: &Sample, slow: f64) -> bool {
+    sample.signal == Signal::Overload && sample.latency.as_secs_f64() <= 2.0 * slow
+}
+
 impl Round {
     pub(super) fn new(now: f64, requests: f64, span: f64) -> Self {
         Self {
@@ -129,7 +134,7 @@ impl Round {
             return;
         }
         self.pending.add(admitted_at - self.began, -1.0);
-        if sample.signal == Signal::Overload {
+        if is_error(sample, slow) {
             self.failures += 1.0;
             self.load_at_failure = self.load_at_failure.min(sample.in_flight.into());
         }
@@ -150,6 +155,14 @@ impl Round {
     /// Whether most of the requests' time went to those that timed out.
     pub(super) fn is_timing_out(&self) -> bool {
         self.lost_time > 0.5 * self.latencies.sum
+    }
+
+    pub(super) fn age_of_stragglers(&self, now: f64) -> f64 {
+        self.age(now) - self.pending.sum / self.pending.count.max(1.0)
+    }
+
+    pub(super) fn forget_stragglers(&mut self) {
+        self.pending = Moments::default();
     }
 
     pub(super) fn admitted(&self) -> f64 {
@@ -183,7 +196,7 @@ impl Round {
         let excess = |latency: f64| (latency / mean - 1.0).max(0.0).powi(2);
         let finished = self.kept.iter().map(|latency| excess((*latency).into())).sum::<f64>()
             / self.kept.len() as f64;
-        let stragglers = excess(age - pending.sum / pending.count.max(1.0));
+        let stragglers = excess(self.age_of_stragglers(now));
         let above = (finished * self.latencies.count + stragglers * pending.count) / count;
         let tail = ((2.0 * above).sqrt() - EVEN).max(0.0);
         Some(Latency {

@@ -24,6 +24,8 @@ const FORGOTTEN_AFTER: u64 = 600 * SECOND;
 
 pub(crate) struct AdaptivePool {
     pub(crate) pool: Arc<Pool>,
+    /// The layer's own pool, which has the ceiling.
+    parent: Arc<Pool>,
     judge: Judge,
     made_at: u64,
     /// The controller's limit, of which pacing may hold some back.
@@ -42,13 +44,21 @@ struct State {
 impl AdaptivePool {
     pub(crate) fn new(
         pool: Arc<Pool>,
+        parent: Arc<Pool>,
         controller: Box<dyn Controller>,
         classifier: Option<Classifier>,
     ) -> Arc<Self> {
         let (judge, made_at) = (Judge::new(&pool.clock, classifier), pool.clock.now());
         let state = Mutex::new(State { controller, credit: (0.0, made_at), used_at: made_at });
-        let adaptive =
-            Self { pool, judge, made_at, limit: u32::MAX.into(), is_open: true.into(), state };
+        let adaptive = Self {
+            pool,
+            parent,
+            judge,
+            made_at,
+            limit: u32::MAX.into(),
+            is_open: true.into(),
+            state,
+        };
         adaptive.steer(made_at, |_| ());
         adaptive.into()
     }
@@ -70,7 +80,7 @@ impl AdaptivePool {
         state.used_at = now;
         let told = tell(&mut state);
         let is_open = state.controller.limit() == u32::MAX;
-        let limit = state.controller.limit().max(1).min(self.pool.ceiling.load(Relaxed));
+        let limit = state.controller.limit().max(1).min(self.parent.ceiling.load(Relaxed));
         let allowed = match nanos(state.controller.spacing()) {
             0 => limit,
             spacing => {
@@ -200,17 +210,22 @@ impl AdaptivePools {
     }
 
     /// `None` if the table is full of pools in use. They have `shared`'s names and ceiling.
-    pub(crate) fn get(&self, key: u64, shared: &Pool, now: u64) -> Option<Arc<AdaptivePool>> {
+    pub(crate) fn get(&self, key: u64, shared: &Arc<Pool>, now: u64) -> Option<Arc<AdaptivePool>> {
         let found = self.table.edit(key, now, self, |entry, _| {
             if entry.is_none() {
                 let pool = self.template.clone().build_pool(shared.tags.clone()).ok()?;
-                *entry = Some(AdaptivePool::new(pool, (self.make)(), self.classifier.clone()));
+                *entry = Some(AdaptivePool::new(
+                    pool,
+                    shared.clone(),
+                    (self.make)(),
+                    self.classifier.clone(),
+                ));
             }
             entry.clone()
         });
-        let (found, ceiling) = (found.flatten()?, shared.ceiling.load(Relaxed));
-        if found.pool.ceiling.load(Relaxed) != ceiling {
-            found.pool.ceiling.store(ceiling, Relaxed);
+        let found = found.flatten()?;
+        // While it is open, nothing else may come to put a new ceiling into effect.
+        if found.is_open.load(Relaxed) && found.limit() != shared.ceiling.load(Relaxed) {
             found.steer(now, |_| ());
         }
         Some(found)

@@ -109,6 +109,7 @@ impl ConcurrencyLimiterBuilder {
             tags,
             ceiling: limit.unwrap_or(UNLIMITED).into(),
             mean_hold: 0.into(),
+            mean_key_hold: 0.into(),
         };
         Ok(pool.into())
     }

@@ -36,6 +36,8 @@ pub(crate) struct Pool {
     pub(super) ceiling: AtomicU32,
     /// A moving average of how long permits are held; 0 until one has come back.
     pub(super) mean_hold: AtomicU64,
+    /// The same for keys' permits that were split off.
+    pub(super) mean_key_hold: AtomicU64,
 }
 
 /// The right to have one request in flight. Dropping it gives that back.
@@ -146,7 +148,9 @@ impl Pool {
     pub(super) fn rejection(&self, claim: &Claim, reason: Reason, blocked: Blocked) -> Rejection {
         let is_shared_queue = !blocked.by_key && self.counts.has_waiters();
         let ahead = if is_shared_queue { self.queue.lock().len() as u64 } else { 0 };
-        let wait = match self.mean_hold.load(Relaxed) {
+        let key_hold =
+            Some(self.mean_key_hold.load(Relaxed)).filter(|hold| blocked.by_key && *hold > 0);
+        let wait = match key_hold.unwrap_or_else(|| self.mean_hold.load(Relaxed)) {
             0 => SECOND,
             hold => {
                 hold.saturating_mul(ahead + u64::from(claim.weight))
@@ -170,14 +174,15 @@ impl Pool {
         }
     }
 
-    fn note_hold(&self, taken_at: u64) {
+    fn note_hold(&self, taken_at: u64, in_total: bool) {
+        let mean_hold = if in_total { &self.mean_hold } else { &self.mean_key_hold };
         let held = self.clock.now().saturating_sub(taken_at).max(1);
         // A lost update between threads only loses one sample.
-        let mean = match self.mean_hold.load(Relaxed) {
+        let mean = match mean_hold.load(Relaxed) {
             0 => held,
             mean => mean - mean / 8 + held / 8,
         };
-        self.mean_hold.store(mean, Relaxed);
+        mean_hold.store(mean, Relaxed);
     }
 }
 
@@ -193,10 +198,10 @@ impl Permit {
     }
 
     /// Takes out the key's part, so that it can be held longer than the total's.
-    pub(crate) fn split_off_key(&mut self) -> Option<Self> {
+    pub(crate) fn split_off_key(&mut self, now: u64) -> Option<Self> {
         std::mem::take(&mut self.keyed).then(|| Self {
             pool: self.pool.clone(),
-            taken_at: NOT_TIMED,
+            taken_at: now,
             in_total: false,
             keyed: true,
             in_shadow: std::mem::take(&mut self.in_shadow),
@@ -215,7 +220,7 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let key = self.keyed.then_some(self.key);
         if self.taken_at != NOT_TIMED {
-            self.pool.note_hold(self.taken_at);
+            self.pool.note_hold(self.taken_at, self.in_total);
         }
         if let Some(shadow) = self.pool.shadow.as_ref().filter(|_| self.in_shadow) {
             shadow.give(key, self.weight, true);

@@ -73,11 +73,7 @@ impl<L: Buildable> Builder<L> {
     pub fn build(self) -> Result<L, ConfigError> {
         self.error.map_or(Ok(()), Err)?;
         let monitor = Monitor::new(&self.site.clock, self.watchers)?;
-        L::build(
-            Common { options: self.options, monitor, is_outbound: false.into() },
-            self.site,
-            self.settings,
-        )
+        L::build(Common { options: self.options, monitor }, self.site, self.settings)
     }
 
     /// Lets the requests for which this, or any other `exempt`, is true pass uncounted.

@@ -1,9 +1,8 @@
 //! What every layer does around its gate's decision.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use super::gate::{Gate, Refusal};
+use super::gate::{Gate, Refusal, Ticket};
 use crate::clock::SECOND;
 use crate::decision::Priority;
 use crate::observe::{Alert, Classifier, Event, Monitor, Snapshot};
@@ -56,8 +55,6 @@ pub(crate) struct Options<R> {
 pub struct Common<R> {
     pub(crate) options: Options<R>,
     pub(crate) monitor: Arc<Monitor>,
-    /// Whether the layer is used in front of a client.
-    pub(crate) is_outbound: AtomicBool,
 }
 
 impl<R> Default for Options<R> {
@@ -127,12 +124,16 @@ impl<R: 'static> Common<R> {
         self.monitor.count(Event::Admitted);
     }
 
+    #[inline]
+    pub(super) fn let_in(&self, ticket: &impl Ticket) {
+        self.monitor.count(if ticket.is_degraded() { Event::Refused } else { Event::Admitted });
+    }
+
     /// Puts the last touches to a refusal, counts it, and tells the observer.
     pub(crate) fn refused(&self, rejection: &mut Rejection, origin: Origin, head: &R) {
-        let Options { jitter, observer, tracked_key, .. } = &self.options;
+        let Options { jitter, tracked_key, .. } = &self.options;
         rejection.origin = origin;
         rejection.add_jitter(*jitter);
-        rejection.tag.count(rejection.reason(), origin == Origin::Shadow);
         if origin != Origin::Shadow {
             self.monitor.count(if rejection.reason() == Reason::Shed {
                 Event::Shed
@@ -143,7 +144,13 @@ impl<R: 'static> Common<R> {
                 self.monitor.count_key(text);
             }
         }
-        if let Some(observer) = observer {
+        self.report(rejection, head);
+    }
+
+    /// The part of a refusal that is its limit's. One request may have several.
+    pub(crate) fn report(&self, rejection: &Rejection, head: &R) {
+        rejection.tag.count(rejection.reason(), rejection.is_shadow());
+        if let Some(observer) = &self.options.observer {
             observer(rejection, head);
         }
     }

@@ -60,6 +60,15 @@ pub trait Gate: Clone + Send + Sync + 'static {
         glance: Option<Glance>,
     ) -> Entry<Self::Ticket, Self::Wait>;
 
+    /// As [`Gate::enter`], for a request that leaves this process.
+    fn enter_outbound(
+        &self,
+        head: &mut Self::Head,
+        glance: Option<Glance>,
+    ) -> Entry<Self::Ticket, Self::Wait> {
+        self.enter(head, glance)
+    }
+
     fn wait(
         &self,
         wait: Self::Wait,
@@ -109,7 +118,7 @@ impl From<Rejection> for Refusal {
 
 /// What an admitted request holds. Dropping it is a cancellation.
 pub trait Ticket: Send + Sync + Sized + 'static {
-    /// Whether the request goes on although it was counted as refused.
+    /// Whether the request goes on although it was over a limit, and so counts as refused.
     fn is_degraded(&self) -> bool {
         false
     }
@@ -137,8 +146,8 @@ pub(super) fn enter<L: Gate>(
     glance: Option<Glance>,
 ) -> Entry<L::Ticket, L::Wait> {
     let entry = gate.shed(head).map_or_else(|| gate.enter(head, glance), Entry::Refused);
-    if matches!(&entry, Entry::Now(ticket) if !ticket.is_degraded()) {
-        gate.common().admitted();
+    if let Entry::Now(ticket) = &entry {
+        gate.common().let_in(ticket);
     }
     entry
 }
@@ -153,10 +162,7 @@ pub(super) async fn await_turn<L: Gate>(
     let since = monitor.clock.now();
     let entry = gate.wait(wait, head).await;
     monitor.waits.record(monitor.clock.now().saturating_sub(since));
-    if entry.as_ref().is_ok_and(|ticket| !ticket.is_degraded()) {
-        gate.common().admitted();
-    }
-    entry
+    entry.inspect(|ticket| gate.common().let_in(ticket))
 }
 
 impl Ticket for Stopwatch {

@@ -7,7 +7,6 @@ macro_rules! gate_layer {
             /// For use in front of a client. It adds no headers, and refuses with an error that
             /// holds a [`Rejection`](crate::Rejection).
             pub fn outbound(self) -> $crate::Outbound<Self> {
-                self.0.common.is_outbound.store(true, std::sync::atomic::Ordering::Relaxed);
                 $crate::Outbound(self)
             }
         }

@@ -63,7 +63,7 @@ impl<L: Gate<Head = Parts>> Gate for Outbound<L> {
     }
 
     fn enter(&self, head: &mut Parts, glance: Option<Glance>) -> Entry<L::Ticket, L::Wait> {
-        self.0.enter(head, glance)
+        self.0.enter_outbound(head, glance)
     }
 
     fn wait(

@@ -20,7 +20,7 @@ use crate::tag::Tag;
 /// Sheds load, lowest priority first, when the process itself is overloaded.
 ///
 /// That is when tasks keep waiting over 10 ms for the runtime, or when over 90% of the CPU (of a
-/// cgroup's quota, if there is one) is in use and latency has doubled. A busy CPU alone sheds
+/// cgroup's quota, if that is less) is in use and latency has doubled. A busy CPU alone sheds
 /// nothing.
 pub struct PressureLayer<R = Parts>(Arc<PressureGate<R>>);
 

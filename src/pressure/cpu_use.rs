@@ -40,7 +40,7 @@ fn allowed_cores(root: &Path) -> Option<f64> {
 }
 
 impl CpuAccount {
-    /// The cgroup with the tightest quota above this process, or else the process on `cpus` cores.
+    /// The cgroup with the tightest reachable quota above this process, or else the process on `cpus` cores.
     pub(super) fn find(root: &Path, cpus: f64) -> Self {
         let (mount, groups) = (
             root.join("sys/fs/cgroup"),

@@ -211,7 +211,8 @@ impl RulesLayer {
             .get(&name)
             .or_else(|| rules.refusing.get(name.strip_suffix("-per-key")?));
         if is_limiting && rule.is_some_and(|rule| rule.degrades) {
-            self.0.common.refused(&mut refusal.rejection, Origin::Layer, head);
+            refusal.rejection.origin = Origin::Layer;
+            self.0.common.report(&refusal.rejection, head);
             passage.tickets.is_degraded = true;
             mark_degraded(self, head, refusal.rejection);
             return Ok(());

@@ -363,7 +363,7 @@ async fn none_from_a_closure_is_an_absent_key() {
     };
     for key in [
         Key::from_fn(|request: &Parts| request.uri.port_u16()),
-        Key::extension(|id: &Option<u64>| *id),
+        Key::extension(|id: &Option<u64>| ("tenant", *id)),
         Key::extension_ref(|id: &Option<u64>| id),
     ] {
         let requests = || [in_extension(), in_extension()];

@@ -57,18 +57,22 @@ async fn the_run_queue_sheds_only_the_layers_that_watch_it() {
     let adaptive = || ConcurrencyLimitLayer::builder(None).adaptive();
     let pressure = |text| rules::RulesLayer::new(&crate::rules::rules(text)).unwrap();
     let (client, from_rules) = (adaptive().build().unwrap(), pressure("[pressure]"));
-    let app = blocking()
-        .layer(from_rules.clone())
-        .layer(pressure("[pressure]\nmax_delay = '1m'\nmax_cpu = '100%'"))
-        .layer(adaptive().ignore_scheduling_delay().build().unwrap())
-        .layer((
+    let patient = pressure("[pressure]\nmax_delay = '1m'\nmax_cpu = '100%'");
+    let deaf = adaptive().ignore_scheduling_delay().build().unwrap();
+    let app =
+        blocking().layer(from_rules.clone()).layer(patient.clone()).layer(deaf.clone()).layer((
             HandleErrorLayer::new(async |_| http::StatusCode::TOO_MANY_REQUESTS),
-            client.outbound(),
+            client.clone().outbound(),
         ));
-    let [low, high] = crowd(&app, secs(1)).await;
-    let shed = from_rules.snapshot();
-    let share = shed.refused as f64 / (shed.admitted + shed.refused) as f64;
-    assert!(share > 0.0 && ((low + high) / 2.0 - share).abs() < 1e-9, "{low} {high} {share}");
+    let start = Instant::now();
+    while from_rules.snapshot().refused < 50 {
+        assert!(start.elapsed() < secs(30), "nothing was shed");
+        crowd(&app, secs(1)).await;
+    }
+    assert_eq!(
+        [client.snapshot(), deaf.snapshot(), patient.snapshot()].map(|seen| seen.refused),
+        [0; 3]
+    );
 }
 
 #[tokio::test]

@@ -273,6 +273,15 @@ async fn a_degraded_request_still_counts_under_the_other_rules() {
 }
 
 #[tokio::test]
+async fn a_request_over_several_rules_is_one_refusal() {
+    let text = rate("quota = '0/s'\ndegrade = true\n[[concurrency]]\nname = 'c'\nlimit = 0");
+    let layer = RulesLayer::new(&rules(&text)).unwrap();
+    assert_eq!(status(&handlers().layer(layer.clone()), get("/")).await, 429);
+    assert_eq!((layer.snapshot().admitted, layer.snapshot().refused), (0, 1));
+    assert_names("[[breaker]]\nname = 'b'\nstatus = 429".parse::<Rules>(), "use fallback");
+}
+
+#[tokio::test]
 async fn a_cost_that_cannot_be_read_is_too_large() {
     let app = behind(&rate("quota = '100/h'\ncost_from = 'query:n'"));
     for cost in [&format!("{}1000", "0".repeat(128)), "%091000", "1_000", "NaN", "1&n=1000"] {

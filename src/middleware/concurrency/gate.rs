@@ -3,7 +3,6 @@
 use std::any::Any;
 use std::error::Error;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use http::header::UPGRADE;
 use http::{HeaderMap, Method};
@@ -52,8 +51,14 @@ pub struct UpgradePermit(Vec<Kept>);
 /// Permits that are given back when the last clone is dropped.
 type Kept = Arc<dyn Any + Send + Sync>;
 
-/// A request that has no permit yet: `None` until its key has been looked up.
-pub struct ConcurrencyWait(Option<Asked>);
+/// A request that has no permit yet.
+pub struct ConcurrencyWait(Stage);
+
+enum Stage {
+    /// Its key has to be looked up. With the scheduling delay that may shed it.
+    Unasked(Option<Arc<SchedulingDelay>>),
+    Asked(Asked),
+}
 
 struct Asked {
     claim: Claim,
@@ -101,13 +106,12 @@ impl<R: 'static> ConcurrencyGate<R> {
     }
 
     #[inline]
-    fn ask(&self, head: &R) -> Result<Asked, Rejection> {
+    fn ask(&self, head: &R, delay: Option<&Arc<SchedulingDelay>>) -> Result<Asked, Rejection> {
         let (claim, pool) = (self.claim(head)?, &self.limiter.pool);
         let fixed = || Asked { claim, acquired: pool.acquire(&claim, None), adaptive: None };
         let Some(adaptation) = &self.adaptation else { return Ok(fixed()) };
         let (now, overloaded) =
             (pool.clock.now(), || Rejection::new(&pool.tags[0], Reason::Overloaded, Some(SECOND)));
-        let delay = self.delay.as_ref().filter(|_| !self.common.is_outbound.load(Relaxed));
         if delay.is_some_and(|delay| delay.sheds(claim.priority, now)) {
             return Err(overloaded());
         }
@@ -126,15 +130,27 @@ impl<R: 'static> ConcurrencyGate<R> {
     }
 
     #[inline]
-    fn decide(&self, head: &mut R) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
-        match self.ask(head) {
+    fn enter(
+        &self,
+        head: &mut R,
+        delay: Option<&Arc<SchedulingDelay>>,
+    ) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
+        if self.common.is_exempt(head) {
+            // The handler asks for it whether or not the request counts.
+            upgrade_permit(head);
+            return Entry::Now(ConcurrencyTicket(Held::Exempt, true));
+        }
+        if self.keys().any(|key| !key.lookups.is_empty()) {
+            return Entry::Later(ConcurrencyWait(Stage::Unasked(delay.cloned())));
+        }
+        match self.ask(head, delay) {
             Ok(Asked { claim, acquired: Acquired::Now(permit), adaptive }) if !self.is_shared => {
                 Entry::Now(self.admit(head, &claim, permit, None, adaptive))
             }
             Ok(Asked { acquired: Acquired::Refused(rejection), adaptive, .. }) => {
                 Entry::Refused(self.refusal(head, rejection, adaptive))
             }
-            Ok(asked) => Entry::Later(ConcurrencyWait(Some(asked))),
+            Ok(asked) => Entry::Later(ConcurrencyWait(Stage::Asked(asked))),
             Err(rejection) => Entry::Refused(rejection.into()),
         }
     }
@@ -175,7 +191,7 @@ impl<R: 'static> ConcurrencyGate<R> {
         let upgrade = upgrade_permit(head);
         let Some((adaptive, now)) = adaptive else { return self.keep(permit, remote, upgrade) };
         // An open socket or stream is not work in progress, which is what an adaptive total counts.
-        let key = permit.split_off_key().map(|permit| self.keep(permit, None, upgrade));
+        let key = permit.split_off_key(now).map(|permit| self.keep(permit, None, upgrade));
         ConcurrencyTicket(Held::Timed(Box::new((adaptive.admitted(now), permit, key))), true)
     }
 
@@ -262,15 +278,16 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
 
     #[inline]
     fn enter(&self, head: &mut R, _: Option<Glance>) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
-        if self.0.common.is_exempt(head) {
-            // The handler asks for it whether or not the request counts.
-            upgrade_permit(head);
-            Entry::Now(ConcurrencyTicket(Held::Exempt, true))
-        } else if self.0.keys().any(|key| !key.lookups.is_empty()) {
-            Entry::Later(ConcurrencyWait(None))
-        } else {
-            self.0.decide(head)
-        }
+        self.0.enter(head, self.0.delay.as_ref())
+    }
+
+    /// A busy runtime here is no reason to spare another service.
+    fn enter_outbound(
+        &self,
+        head: &mut R,
+        _: Option<Glance>,
+    ) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
+        self.0.enter(head, None)
     }
 
     async fn wait(
@@ -280,13 +297,13 @@ impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
     ) -> Result<ConcurrencyTicket, Refusal> {
         let gate = &*self.0;
         let Asked { claim, acquired, adaptive } = match wait.0 {
-            Some(asked) => asked,
-            None => {
+            Stage::Asked(asked) => asked,
+            Stage::Unasked(delay) => {
                 let keys: Vec<_> = gate.keys().collect();
                 for key in keys {
                     key.look_up(head).await;
                 }
-                gate.ask(head)?
+                gate.ask(head, delay.as_ref())?
             }
         };
         match gate.finish(&claim, acquired).await {

@@ -258,7 +258,13 @@ impl<R: 'static> Buildable for ConcurrencyLimitLayer<R> {
         let adaptation = match (controller, adapts_by) {
             (None, _) => None,
             (Some(make), None) => {
-                Some(Adaptation::Whole(AdaptivePool::new(limiter.pool.clone(), make(), classifier)))
+                let pool = &limiter.pool;
+                Some(Adaptation::Whole(AdaptivePool::new(
+                    pool.clone(),
+                    pool.clone(),
+                    make(),
+                    classifier,
+                )))
             }
             (Some(make), Some(key)) => {
                 Some(Adaptation::Keyed(key, AdaptivePools::new(template, make, classifier)?.into()))

@@ -19,6 +19,10 @@ impl Compiled {
             rule.slow_rate.is_none() || rule.slow_call.is_some(),
             "slow_rate needs slow_call, which says how long is slow",
         )?;
+        require(
+            rule.status.is_none() && rule.grpc_code.is_none(),
+            "an open breaker answers 503, or gRPC 14; for another answer, use fallback",
+        )?;
         let defaults = Thresholds::default();
         let window = rule.window.map_or(Duration::from_nanos(defaults.window), |window| window.0);
         let slow_rate = rule.slow_rate.map_or(defaults.failure_rate, |rate| rate.0.share());

@@ -137,6 +137,8 @@ async fn a_keys_limit_beside_an_adaptive_total_counts_open_streams() {
     drop(stream);
     assert_eq!(waiting.await, 200);
     assert_eq!((layer.limiter().in_flight(), layer.limiter().keys_held()), (0, 0));
+    let _stream = send(&app, get("/stream")).await;
+    assert!(rejection(&send(&app, get("/")).await).retry_after() > Some(ms(500)));
 }
 
 #[tokio::test(start_paused = true)]

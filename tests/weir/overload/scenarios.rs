@@ -51,6 +51,10 @@ fn span(from: f64, workers: usize) -> (f64, f64) {
     (from, from + (6_000.0 / workers as f64).max(150.0))
 }
 
+fn nearly_unloaded() -> Target {
+    Target { refused: Some(0.01), ..Target::default() }
+}
+
 /// Half load, and then `load`.
 pub(crate) fn steady(workers: usize, shape: Shape, load: f64) -> Scenario {
     let setting = Setting {
@@ -141,7 +145,7 @@ pub(crate) fn long_run(workers: usize, shape: Shape, length: f64) -> Scenario {
 pub(crate) fn lucky_replies() -> Scenario {
     steady(200, Shape::Lucky, 0.1).but("A few lucky replies", |setting, target| {
         (setting.phases, setting.spans) = (vec![Phase::load(0.0, 0.1)], vec![(50.0, 500.0)]);
-        *target = Target { refused: Some(0.01), ..Target::default() };
+        *target = nearly_unloaded();
     })
 }
 
@@ -165,6 +169,36 @@ fn a_slow_route_appears(workers: usize, shape: Shape) -> Scenario {
     )
 }
 
+/// From `WARM_UP` on, one request in ten hangs until its client gives up.
+fn a_route_hangs(scenario: Scenario) -> Scenario {
+    scenario.but("A route hangs at half load", |setting, target| {
+        setting.phases[1].hung = 0.1;
+        (setting.spans, *target) = (vec![(0.0, 1_000.0)], unloaded());
+    })
+}
+
+/// For 400 S every request hangs.
+fn an_outage(workers: usize, shape: Shape, load: f64) -> Scenario {
+    steady(workers, shape, load).but("After an outage", |setting, target| {
+        setting
+            .phases
+            .extend([Phase { hung: 1.0, ..Phase::load(300.0, load) }, Phase::load(700.0, load)]);
+        setting.spans = vec![span(700.0 + SETTLING, workers)];
+        *target = if load < 1.0 { nearly_unloaded() } else { *target };
+    })
+}
+
+/// Rows that take too long with a large service.
+fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
+    let cached = behind_a_cache(workers, shape, 0.5);
+    let cached = Scenario { detail: cached.detail + " cached", ..cached };
+    let mut all = vec![a_slow_route_appears(workers, shape)];
+    all.extend([1.2, 3.0].map(|load| behind_a_cache(workers, shape, load)));
+    all.extend([steady(workers, shape, 0.5), cached].map(a_route_hangs));
+    all.extend([0.5, 3.0].map(|load| an_outage(workers, shape, load)));
+    all
+}
+
 /// Every row, for services of these sizes, and long runs of this many arrivals.
 pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
     let (mut all, both) = (vec![lucky_replies()], [Shape::Even, Shape::LongTailed]);
@@ -186,10 +220,8 @@ pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
             let length = span(0.0, workers / 2).1;
             let (change, back) = (WARM_UP + SETTLING, WARM_UP + SETTLING + RECOVERY + length);
             all.push(half_load_with_bursts(workers, shape));
-            // With ten arrivals for each that needs a worker, a larger service takes too long.
             if workers <= 100 {
-                all.extend([1.2, 3.0].map(|load| behind_a_cache(workers, shape, load)));
-                all.push(a_slow_route_appears(workers, shape));
+                all.extend(further_rows(workers, shape));
             }
             all.push(long_run(workers, shape, long_arrivals / 3.0 / workers as f64));
             all.push(base().but("Capacity halves and returns", |setting, _| {
@@ -201,6 +233,11 @@ pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
                     (change + RECOVERY, back - 3.0 * shape.p99()),
                     span(back + RECOVERY, workers),
                 ];
+            }));
+            all.push(base().but("Overload ends", |setting, target| {
+                setting.phases.push(Phase::load(change, 0.5));
+                (setting.spans, *target) =
+                    (vec![span(change + RECOVERY, workers / 2)], nearly_unloaded());
             }));
             all.push(base().but("Lastingly twice as slow", |setting, _| {
                 // Fifty of the new service times.
@@ -226,8 +263,7 @@ pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
             all.push(steady(workers, shape, 0.5).but(
                 "Errors that load does not cause",
                 |setting, target| {
-                    (setting.broken, *target) =
-                        (0.2, Target { refused: Some(0.01), ..Target::default() });
+                    (setting.broken, *target) = (0.2, nearly_unloaded());
                 },
             ));
         }

@@ -77,11 +77,13 @@ pub(crate) struct Phase {
     pub(crate) slowness: f64,
     /// The share of the load that is answered at once, with no worker.
     pub(crate) cached: f64,
+    /// The share that is never answered.
+    pub(crate) hung: f64,
 }
 
 impl Phase {
     pub(crate) fn load(from: f64, load: f64) -> Self {
-        Self { from, load, workers: 1.0, slowness: 1.0, cached: 0.0 }
+        Self { from, load, workers: 1.0, slowness: 1.0, cached: 0.0, hung: 0.0 }
     }
 }
 
@@ -238,7 +240,10 @@ impl Simulation<'_> {
             for id in called {
                 let serial = self.callers[id].serial;
                 let patience = 10.0 * self.setting.shape.p99() * phase.slowness;
-                if phase.cached > 0.0 && self.rng.f64() < phase.cached {
+                let route = if phase.cached + phase.hung > 0.0 { self.rng.f64() } else { 1.0 };
+                if route < phase.hung {
+                    self.after(patience, Event::GivesUp { id, serial });
+                } else if route < phase.hung + phase.cached {
                     self.after(0.02, Event::Answers { id, serial, is_ok: true });
                 } else if (self.setting.fails_fast && self.busy + self.queue.len() >= workers)
                     || self.rng.f64() < self.setting.broken
