@@ -1,13 +1,13 @@
 //! Tells time-outs that a queue causes from those of a route that hangs.
 //!
-//! A queue serves ever more slowly before its requests time out. A dead dependency or a long poll
-//! does not, and less load would not help it. Its requests say nothing of latency, and the limit
+//! A queue serves its requests only just in time before they time out. A dead dependency or a long
+//! poll does not, and less load would not help it. Its requests say nothing of latency, and the limit
 //! must leave room for them.
 
 #[derive(Debug, Default)]
 pub(super) struct TimeOuts {
-    /// The latency of the slowest requests that were served lately, and when that was.
-    slowest: (f64, f64),
+    /// A moving mean of the slow requests that were served, and when one was last above it.
+    slow: (f64, f64),
     /// A moving share of all replies.
     share: f64,
     /// About how many hang now, as of a time, and for how long each does.
@@ -19,12 +19,14 @@ pub(super) struct TimeOuts {
 impl TimeOuts {
     pub(super) fn on_served(&mut self, latency: f64, now: f64) {
         self.share -= self.share / 32.0;
-        let (slowest, since) = self.slowest;
-        if latency > slowest {
-            // By steps, so that it takes a queue's many slow replies and not one outlier.
-            self.slowest = (if slowest > 0.0 { latency.min(1.2 * slowest) } else { latency }, now);
-        } else if now > since + 5.0 * slowest {
-            self.slowest = (latency.max(0.7 * slowest), now);
+        let (slow, since) = self.slow;
+        if now > since + 5.0 * slow {
+            self.slow = (latency.max(0.7 * slow), now);
+        } else {
+            // Quick replies, however many, hardly move it, and nor does one outlier.
+            let weight = (latency / slow).min(1.0).powi(2) / 16.0;
+            self.slow =
+                (slow + weight * (latency - slow), if latency > slow { now } else { since });
         }
         self.advance(now);
     }
@@ -51,7 +53,7 @@ impl TimeOuts {
 
     /// Whether a request of this age is taken to hang.
     pub(super) fn is_hung(&self, age: f64) -> bool {
-        !self.are_most() && 0.8 * age > self.slowest.0
+        !self.are_most() && 0.85 * age > self.slow.0
     }
 
     /// Then the service has collapsed or is down, which only a low limit can tell apart.

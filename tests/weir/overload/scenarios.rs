@@ -194,7 +194,10 @@ fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
     let cached = Scenario { detail: cached.detail + " cached", ..cached };
     let mut all = vec![a_slow_route_appears(workers, shape)];
     all.extend([1.2, 3.0].map(|load| behind_a_cache(workers, shape, load)));
-    all.extend([steady(workers, shape, 0.5), cached].map(a_route_hangs));
+    for scenario in [steady(workers, shape, 0.5), cached].map(a_route_hangs) {
+        let polls = |setting: &mut Setting, _: &mut Target| setting.phases[1].answered = 0.4;
+        all.extend([scenario.clone().but("Long polls begin at half load", polls), scenario]);
+    }
     all.extend([0.5, 3.0].map(|load| an_outage(workers, shape, load)));
     all
 }

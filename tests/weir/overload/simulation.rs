@@ -77,13 +77,14 @@ pub(crate) struct Phase {
     pub(crate) slowness: f64,
     /// The share of the load that is answered at once, with no worker.
     pub(crate) cached: f64,
-    /// The share that is never answered.
+    /// The share that hangs, and the share of those that is answered before the client gives up.
     pub(crate) hung: f64,
+    pub(crate) answered: f64,
 }
 
 impl Phase {
     pub(crate) fn load(from: f64, load: f64) -> Self {
-        Self { from, load, workers: 1.0, slowness: 1.0, cached: 0.0, hung: 0.0 }
+        Self { from, load, workers: 1.0, slowness: 1.0, cached: 0.0, hung: 0.0, answered: 0.0 }
     }
 }
 
@@ -241,7 +242,10 @@ impl Simulation<'_> {
                 let serial = self.callers[id].serial;
                 let patience = 10.0 * self.setting.shape.p99() * phase.slowness;
                 let route = if phase.cached + phase.hung > 0.0 { self.rng.f64() } else { 1.0 };
-                if route < phase.hung {
+                if route < phase.hung * phase.answered {
+                    let wait = patience * self.rng.f64();
+                    self.after(wait, Event::Answers { id, serial, is_ok: true });
+                } else if route < phase.hung {
                     self.after(patience, Event::GivesUp { id, serial });
                 } else if route < phase.hung + phase.cached {
                     self.after(0.02, Event::Answers { id, serial, is_ok: true });
