@@ -225,7 +225,7 @@ impl Bbr {
             self.probe(&base, latency.mean, self.limit / target, Some(self.limit));
         } else {
             let limit = self.errors.cap(self.next_limit(&base, &latency, course, throughput));
-            if limit < self.limit || is_in_use {
+            if is_in_use || (limit < self.limit && latency.mean > target) {
                 self.limit = limit.clamp(1.0, MAX_LIMIT);
             }
         }
