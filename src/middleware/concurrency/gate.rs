@@ -1,12 +1,11 @@
-//! How a concurrency layer decides, and what an admitted request holds.
+//! How a concurrency layer decides.
 
-use std::any::Any;
-use std::error::Error;
 use std::sync::Arc;
 
 use http::header::UPGRADE;
 use http::{HeaderMap, Method};
 
+use super::ticket::{ConcurrencyTicket, Held, Kept};
 use super::{ConcurrencyLimitLayer, Readers};
 use crate::clock::SECOND;
 use crate::concurrency::{
@@ -15,12 +14,11 @@ use crate::concurrency::{
 use crate::key_value::KeyWriter;
 use crate::middleware::blocking::Reserve;
 use crate::middleware::common::Common;
-use crate::middleware::gate::{Entry, Gate, Glance, Look, Refusal, Ticket};
+use crate::middleware::gate::{Entry, Gate, Glance, Look, Refusal};
 use crate::middleware::transport::Outline;
-use crate::observe::{Outcome, Stopwatch};
 use crate::policy::{Choice, Key, Miss};
 use crate::pressure::SchedulingDelay;
-use crate::protocol::{Hold, Reply, as_http, as_http_mut, outcome_of_error};
+use crate::protocol::{as_http, as_http_mut};
 use crate::rejection::{Reason, Rejection};
 
 pub(super) struct ConcurrencyGate<R> {
@@ -47,9 +45,6 @@ pub(super) enum Adaptation<R> {
 /// into the socket's task: the request counts until it is dropped.
 #[derive(Clone, Debug, Default)]
 pub struct UpgradePermit(Vec<Kept>);
-
-/// Permits that are given back when the last clone is dropped.
-type Kept = Arc<dyn Any + Send + Sync>;
 
 /// A request that has no permit yet.
 pub struct ConcurrencyWait(Stage);
@@ -334,57 +329,6 @@ impl<R: Send + 'static> Reserve for ConcurrencyLimitLayer<R> {
             pool.clock.sleep_until(pool.clock.now() + SECOND / 10).await;
         }
     }
-}
-
-/// An admitted request's permit, and whether to release it at the response's head.
-#[derive(Debug)]
-pub struct ConcurrencyTicket(Held, bool);
-
-#[derive(Debug)]
-enum Held {
-    Exempt,
-    Own(Permit),
-    Shared(Kept),
-    /// In this order, so that the controller has its say before the permit goes to a waiter.
-    /// The last is for the key's limit.
-    Timed(Box<(Stopwatch, Permit, Option<ConcurrencyTicket>)>),
-}
-
-impl Ticket for ConcurrencyTicket {
-    #[inline]
-    fn finish(self, outcome: Outcome) {
-        match self.0 {
-            Held::Own(permit) if outcome.is_refused() => permit.discard(),
-            Held::Timed(mut timed) => timed.0.stop(Some(outcome)),
-            _ => {}
-        }
-    }
-
-    fn fail(self, error: &(dyn Error + 'static)) {
-        match self.0 {
-            Held::Timed(timed) => timed.0.fail(error),
-            _ => self.finish(outcome_of_error(error)),
-        }
-    }
-
-    #[inline(always)]
-    fn hold(self, reply: &Reply<'_>) -> Hold {
-        if let Some(refused) = reply.refusal() {
-            self.finish(refused);
-            return Hold::default();
-        }
-        match self {
-            Self(Held::Own(permit), false) => Hold::permit(permit, reply),
-            Self(Held::Shared(permit), false) => Hold::until_end(reply, |_| drop(permit)),
-            Self(Held::Timed(timed), _) => hold_timed(*timed, reply),
-            _ => Hold::default(),
-        }
-    }
-}
-
-fn hold_timed(timed: (Stopwatch, Permit, Option<ConcurrencyTicket>), reply: &Reply<'_>) -> Hold {
-    let (watch, _total, key) = timed;
-    watch.hold(reply).and(key.hold(reply))
 }
 
 opaque_debug!(ConcurrencyWait);

@@ -1,6 +1,7 @@
 //! The concurrency limit as a layer, and its settings.
 
 mod gate;
+mod ticket;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -182,7 +183,7 @@ impl<R: 'static> Builder<ConcurrencyLimitLayer<R>> {
     }
 
     /// Keeps an adaptive limit from shedding when tasks wait for the runtime, as suits one that
-    /// guards a dependency and not this process. An [`Outbound`](crate::Outbound) one never does.
+    /// guards a dependency and not this process. An [`Outbound`](crate::Outbound) one needs no telling.
     pub fn ignore_scheduling_delay(mut self) -> Self {
         self.settings.watches_delay = false;
         self
