@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::backlog::{FEW, Finding, Scene, Watch};
 use super::errors::Errors;
-use super::round::{Latency, Round, is_error};
+use super::round::{Latency, Round, is_error, shows_latency};
 use super::time_outs::TimeOuts;
 use super::{Controller, MAX_LIMIT, Sample, Signal};
 
@@ -86,6 +86,11 @@ impl Bbr {
         matches!(self.phase, Phase::Open)
     }
 
+    /// The higher of the last round's and this one's.
+    fn recent_throughput(&self, now: f64) -> f64 {
+        self.throughput.max(self.round.throughput(now))
+    }
+
     fn next_round(&mut self, now: f64) {
         let base = self.base.unwrap_or_default();
         // A probe's error stays in the baseline for long, so it takes more care.
@@ -130,7 +135,7 @@ impl Bbr {
 
     fn watch_for_flood(&mut self, in_flight: u32, now: f64) {
         let Some(base) = self.base.filter(|_| self.is_open()) else { return };
-        let throughput = self.throughput.max(self.round.throughput(now));
+        let throughput = self.recent_throughput(now);
         if self
             .watch
             .is_flood(&Scene { round: &self.round, base: &base, throughput, now }, in_flight)
@@ -141,7 +146,7 @@ impl Bbr {
     }
 
     fn start_limiting(&mut self, base: &Latency, now: f64) {
-        self.throughput = self.throughput.max(self.round.throughput(now));
+        self.throughput = self.recent_throughput(now);
         self.calm = (now, 0.0, 0.0);
         self.probe(base, f64::MAX, self.throughput, None);
     }
@@ -174,7 +179,7 @@ impl Bbr {
     }
 
     fn end_open_round(&mut self, mut base: Latency, latency: Latency, now: f64) {
-        let throughput = self.throughput.max(self.round.throughput(now));
+        let throughput = self.recent_throughput(now);
         match self
             .watch
             .end_round(&Scene { round: &self.round, base: &base, throughput, now }, &latency)
@@ -329,9 +334,7 @@ impl Controller for Bbr {
         }
         sample.in_flight = sample.in_flight.saturating_sub(self.time_outs.hanging());
         self.round.on_sample(&sample, slow);
-        if let Some(base) = self.base.filter(|_| {
-            sample.signal == Signal::Served || (sample.signal == Signal::Overload && latency > slow)
-        }) {
+        if let Some(base) = self.base.filter(|_| shows_latency(&sample, slow)) {
             self.watch.on_reply(&base, latency, now);
         }
         if sample.signal != Signal::Ignore && self.errors.on_reply(is_error) {

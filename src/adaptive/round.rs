@@ -99,6 +99,12 @@ pub(super) fn is_error(sample: &Sample, slow: f64) -> bool {
     sample.signal == Signal::Overload && sample.latency.as_secs_f64() <= 2.0 * slow
 }
 
+/// A failure counts towards latency only if it took longer than `slow`, as a time-out does.
+pub(super) fn shows_latency(sample: &Sample, slow: f64) -> bool {
+    sample.signal == Signal::Served
+        || (sample.signal == Signal::Overload && sample.latency.as_secs_f64() > slow)
+}
+
 impl Round {
     pub(super) fn new(now: f64, requests: f64, span: f64) -> Self {
         Self {
@@ -124,7 +130,6 @@ impl Round {
         }
     }
 
-    /// A failure counts towards latency only if it took longer than `slow`, as a time-out does.
     pub(super) fn on_sample(&mut self, sample: &Sample, slow: f64) {
         let (admitted_at, latency) =
             (sample.admitted_at.as_secs_f64(), sample.latency.as_secs_f64());
@@ -138,8 +143,7 @@ impl Round {
             self.failures += 1.0;
             self.load_at_failure = self.load_at_failure.min(sample.in_flight.into());
         }
-        if sample.signal == Signal::Served || (sample.signal == Signal::Overload && latency > slow)
-        {
+        if shows_latency(sample, slow) {
             self.latencies.add(latency, 1.0);
             self.lost_time += if sample.signal == Signal::Overload { latency } else { 0.0 };
             if admitted_at <= self.kept_until && self.kept.len() < KEPT {

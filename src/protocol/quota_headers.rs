@@ -52,14 +52,17 @@ pub(crate) struct Item<'a> {
     pub(crate) standing: Standing,
 }
 
-/// One limit's part of a header value: a quoted name of up to 64 bytes, and two numbers.
+/// A quoted name of up to 64 bytes, and two numbers.
+const LONGEST_TEXT: usize = 66 + 2 * 18;
+
+/// One limit's part of a header value.
 struct Text {
-    bytes: [u8; 66 + 2 * 18],
+    bytes: [u8; LONGEST_TEXT],
     len: usize,
 }
 
 impl Text {
-    const EMPTY: Self = Self { bytes: [0; 102], len: 0 };
+    const EMPTY: Self = Self { bytes: [0; LONGEST_TEXT], len: 0 };
 
     /// Starts over with a name. Texts are written in place, as a copy of fresh bytes stalls.
     #[inline(always)]

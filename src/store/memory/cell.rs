@@ -111,12 +111,7 @@ impl Cell {
                 (*high, *low) = split(bits)?;
                 Some(standing)
             }
-            Self::Boxed(usage) => {
-                // Taken apart, or the inline case's result would go through memory too.
-                let Standing { remaining, fresh_at, renews_at } =
-                    Self::try_charge_boxed(usage, home, now, cost)?;
-                Some(Standing { remaining, fresh_at, renews_at })
-            }
+            Self::Boxed(usage) => Self::try_charge_boxed(usage, home, now, cost),
         }
     }
 
