@@ -1,7 +1,7 @@
 //! Every overload scenario, with ten seeds each, on a manual clock.
 //!
-//! `cargo bench --bench scenarios [workers...] [words of a row...]`; by default all rows, with 16,
-//! 100 and 1,000 workers.
+//! `cargo bench --bench scenarios [workers...] [words of a row...]`; by default all rows, with 4,
+//! 16, 100 and 1,000 workers.
 #![allow(dead_code, reason = "the tests use the rest")]
 
 #[path = "../tests/weir/overload/scenarios.rs"]
@@ -24,7 +24,7 @@ fn runs(scenario: &Scenario, first_seed: u64) -> Vec<Figures> {
 
 fn main() {
     let sizes: Vec<usize> = std::env::args().filter_map(|argument| argument.parse().ok()).collect();
-    let sizes = if sizes.is_empty() { vec![16, 100, 1_000] } else { sizes };
+    let sizes = if sizes.is_empty() { vec![4, 16, 100, 1_000] } else { sizes };
     let (mut all, seed) = (scenarios::rows(&sizes, 5e6), fastrand::u64(..1 << 32));
     let mut rng = fastrand::Rng::with_seed(seed);
     all.extend(

@@ -4,14 +4,12 @@
 //! A controller is told the time, and does no I/O and no locking.
 
 mod aimd;
-mod backlog;
 mod bbr;
 pub(crate) mod breaker;
-mod errors;
 mod gradient;
+mod latency;
 pub(crate) mod quota;
 mod round;
-mod time_outs;
 
 use std::time::Duration;
 
@@ -56,7 +54,7 @@ pub trait Controller: Send + 'static {
     fn on_admit(&mut self, _now: Duration, _in_flight: u32) {}
 
     /// A request was refused for lack of a permit.
-    fn on_refuse(&mut self) {}
+    fn on_refuse(&mut self, _now: Duration) {}
 
     /// A gRPC call whose head gave a sample has failed in its trailers.
     fn on_late_failure(&mut self) {}

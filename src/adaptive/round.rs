@@ -3,10 +3,11 @@
 //! Following admissions, and not whatever happens to finish, has two uses. Slow requests are not
 //! under-counted, and nothing admitted under an earlier limit is put down to the present one.
 
+use super::latency::Latency;
 use super::{Sample, Signal};
 
-/// Stragglers count with the age that they have reached, and are not waited for.
-const SHARE_AWAITED: f64 = 0.95;
+/// This share is not waited for, and counts with the age that it has reached.
+const STRAGGLERS: f64 = 0.05;
 /// Latencies are kept, for the quartile and the tail, of the first this many to be admitted.
 const KEPT: usize = 512;
 /// Replies that are this share slower than the mean are no tail yet.
@@ -18,6 +19,7 @@ pub(super) struct Round {
     began: f64,
     /// It takes this many requests, over at least this long.
     wanted: (f64, f64),
+    stragglers: f64,
     /// When it stopped taking requests.
     sealed: Option<f64>,
     admitted: f64,
@@ -36,6 +38,7 @@ pub(super) struct Round {
     served: f64,
     pub(super) fewest_in_flight: f64,
     pub(super) most_in_flight: f64,
+    pub(super) last_in_flight: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,47 +53,6 @@ impl Moments {
         self.count += weight;
         self.sum += weight * value;
         self.squares += weight * value * value;
-    }
-}
-
-/// A distribution of latencies.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Latency {
-    pub(super) count: f64,
-    pub(super) mean: f64,
-    pub(super) variance: f64,
-    pub(super) upper_quartile: f64,
-    /// As the spread, from the replies above the mean alone, less [`EVEN`]. Quick outliers are no tail.
-    pub(super) tail: f64,
-}
-
-impl Latency {
-    /// The standard deviation as a share of the mean.
-    pub(super) fn spread(&self) -> f64 {
-        self.variance.sqrt() / self.mean
-    }
-
-    /// What to allow under load, if this is the unloaded latency. An even service has little room
-    /// in its tail, and an uneven one needs a queue to stay busy.
-    pub(super) fn target(&self) -> f64 {
-        self.mean * (1.09 + (0.9 * self.tail).min(1.0))
-    }
-
-    /// The mean with each request weighed by its time. Quick replies, however many, do not move it.
-    pub(super) fn by_time(&self) -> f64 {
-        self.mean + self.variance / self.mean
-    }
-
-    /// Takes in `new` by its count, or by `least_weight` if that is more.
-    pub(super) fn blend(&mut self, new: &Self, least_weight: f64) {
-        let weight = (new.count / (self.count + new.count)).max(least_weight);
-        let gap = new.mean - self.mean;
-        self.variance +=
-            weight * (new.variance - self.variance) + weight * (1.0 - weight) * gap * gap;
-        self.mean += weight * gap;
-        self.upper_quartile += weight * (new.upper_quartile - self.upper_quartile);
-        self.tail += weight * (new.tail - self.tail);
-        self.count = (self.count + new.count).min(20.0 * new.count);
     }
 }
 
@@ -110,10 +72,16 @@ impl Round {
         Self {
             began: now,
             wanted: (requests, span),
+            stragglers: STRAGGLERS,
             fewest_in_flight: f64::MAX,
             load_at_failure: f64::MAX,
             ..Self::default()
         }
+    }
+
+    /// Waits for all but this share, if that is fewer than usual.
+    pub(super) fn await_all_but(&mut self, share: f64) {
+        self.stragglers = share.min(STRAGGLERS);
     }
 
     pub(super) fn on_admit(&mut self, now: f64, in_flight: u32) {
@@ -134,7 +102,8 @@ impl Round {
         let (admitted_at, latency) =
             (sample.admitted_at.as_secs_f64(), sample.latency.as_secs_f64());
         self.served += f64::from(sample.signal == Signal::Served);
-        self.fewest_in_flight = self.fewest_in_flight.min(sample.in_flight.into());
+        self.last_in_flight = sample.in_flight.into();
+        self.fewest_in_flight = self.fewest_in_flight.min(self.last_in_flight);
         if admitted_at <= self.began || self.sealed.is_some_and(|sealed| admitted_at > sealed) {
             return;
         }
@@ -153,10 +122,20 @@ impl Round {
     }
 
     pub(super) fn is_over(&self) -> bool {
-        self.sealed.is_some() && self.pending.count <= self.admitted * (1.0 - SHARE_AWAITED)
+        self.sealed.is_some() && self.pending.count <= self.admitted * self.stragglers
     }
 
-    /// Whether most of the requests' time went to those that timed out.
+    /// Whether every request in it is older than `age`, and it takes no more.
+    pub(super) fn is_older_than(&self, age: f64, now: f64) -> bool {
+        self.sealed.is_some_and(|sealed| now > sealed + age)
+    }
+
+    /// Whether much of the requests' time went to those that timed out.
+    pub(super) fn has_time_outs(&self) -> bool {
+        self.lost_time > 0.2 * self.latencies.sum
+    }
+
+    /// Whether most of it did.
     pub(super) fn is_timing_out(&self) -> bool {
         self.lost_time > 0.5 * self.latencies.sum
     }

@@ -145,7 +145,9 @@ impl AdaptivePool {
     }
 
     pub(crate) fn refused(&self) {
-        self.state.lock().controller.on_refuse();
+        let mut state = self.state.lock();
+        let now = self.since_made(state.used_at);
+        state.controller.on_refuse(now);
     }
 
     /// The watch must be stopped before the permit is dropped.

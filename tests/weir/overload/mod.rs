@@ -10,7 +10,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use futures_util::future::join_all;
-use scenarios::{Scenario, drawn, long_run, lucky_replies, rows, steady};
+use scenarios::{Scenario, behind_a_cache, drawn, long_run, lucky_replies, rows, steady};
 use simulation::Shape;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
@@ -36,6 +36,30 @@ fn assert_mostly_hold(scenarios: &[Scenario]) {
 #[test]
 fn every_scenario_holds_at_one_size() {
     assert_mostly_hold(&rows(&[24], 300_000.0));
+}
+
+#[test]
+fn four_workers_hold_under_overload_behind_a_cache_and_with_a_mix_of_routes() {
+    let mut scenarios = rows(&[4], 0.0);
+    let is_chosen =
+        |row: &str| ["Steady", "cache", "mix", "fails"].iter().any(|word| row.contains(word));
+    scenarios.retain(|scenario| is_chosen(scenario.row));
+    assert_mostly_hold(&scenarios);
+}
+
+#[test]
+fn an_overloaded_route_is_noticed_among_others_that_are_nearly_as_slow() {
+    let mut scenario = behind_a_cache(8, Shape::Even, 3.0);
+    scenario.setting.phases.iter_mut().for_each(|phase| phase.hits = (0.25, Shape::Sigma(70)));
+    (scenario.target.goodput, scenario.target.p99) = (Some(0.8), None);
+    assert_mostly_hold(&[scenario]);
+}
+
+#[test]
+fn an_unlucky_first_baseline_does_not_hold_the_limit_at_one() {
+    let scenario = steady(8, Shape::LongTailed, 3.0);
+    let worst = (100..120).map(|seed| scenario.run(seed).goodput).fold(1.0, f64::min);
+    assert!(worst > 0.9, "{worst}");
 }
 
 #[test]

@@ -38,8 +38,10 @@ const WARM_UP: f64 = 50.0;
 const SETTLING: f64 = 250.0;
 const RECOVERY: f64 = 50.0;
 
-fn overloaded() -> Target {
-    Target { goodput: Some(0.95), p99: Some(1.5), ..Target::default() }
+/// A small service must either queue or stand idle between arrivals.
+fn overloaded(workers: usize) -> Target {
+    let (goodput, p99) = if workers < 16 { (0.9, 2.0) } else { (0.95, 1.5) };
+    Target { goodput: Some(goodput), p99: Some(p99), ..Target::default() }
 }
 
 fn unloaded() -> Target {
@@ -65,13 +67,14 @@ pub(crate) fn steady(workers: usize, shape: Shape, load: f64) -> Scenario {
         important: 0.0,
         fails_fast: false,
         broken: 0.0,
+        impatient: 0.0,
         spans: vec![span(WARM_UP + SETTLING, workers)],
     };
     Scenario {
         row: "Steady overload",
         detail: format!("W={workers} {shape:?} {load:.1}x"),
         setting,
-        target: overloaded(),
+        target: overloaded(workers),
     }
 }
 
@@ -150,7 +153,7 @@ pub(crate) fn lucky_replies() -> Scenario {
 }
 
 /// The workers get `load`, and nine requests in ten need none. All the queueing falls on the rest.
-fn behind_a_cache(workers: usize, shape: Shape, load: f64) -> Scenario {
+pub(crate) fn behind_a_cache(workers: usize, shape: Shape, load: f64) -> Scenario {
     steady(workers, shape, load).but("Behind a cache", |setting, target| {
         for phase in &mut setting.phases {
             (phase.load, phase.cached) = (10.0 * phase.load, 0.9);
@@ -194,10 +197,35 @@ fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
     let cached = Scenario { detail: cached.detail + " cached", ..cached };
     let mut all = vec![a_slow_route_appears(workers, shape)];
     all.extend([1.2, 3.0].map(|load| behind_a_cache(workers, shape, load)));
+    all.extend([1.2, 3.0].map(|load| {
+        behind_a_cache(workers, shape, load)
+            .but("Behind a cache, from cold", |setting, _| setting.phases[1].from = 1e-9)
+    }));
     for scenario in [steady(workers, shape, 0.5), cached].map(a_route_hangs) {
-        let polls = |setting: &mut Setting, _: &mut Target| setting.phases[1].answered = 0.4;
-        all.extend([scenario.clone().but("Long polls begin at half load", polls), scenario]);
+        all.push(scenario.clone().but("Long polls begin at half load", |setting, _| {
+            setting.phases[1].answered = 0.4;
+        }));
+        all.push(scenario.clone().but(
+            "A route slows to its time-out at half load",
+            |setting, _| {
+                (setting.phases[1].answered, setting.phases[1].soonest) = (0.5, 0.9);
+            },
+        ));
+        all.push(scenario);
     }
+    all.extend([1.5, 3.0].map(|load| {
+        steady(workers, shape, load).but("Overload beside a route that hangs", |setting, target| {
+            setting.phases[1].hung = 0.1;
+            (target.goodput, target.p99) = (Some(0.9), Some(2.5));
+        })
+    }));
+    // The work done for them is lost, which is about a tenth of it.
+    all.push(behind_a_cache(workers, shape, 3.0).but(
+        "Behind a cache, with impatient clients",
+        |setting, target| {
+            (setting.impatient, target.goodput) = (0.3, Some(0.8));
+        },
+    ));
     all.extend([0.5, 3.0].map(|load| an_outage(workers, shape, load)));
     all
 }
@@ -209,9 +237,6 @@ pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
         both.into_iter().flat_map(|shape| [1.2, 3.0, 10.0].map(|load| (shape, load)))
     {
         all.extend(sizes.iter().map(|workers| steady(*workers, shape, load)));
-        all.push(steady(4, shape, load).but("Four workers", |_, target| {
-            (target.goodput, target.p99) = (Some(0.9), Some(2.0))
-        }));
     }
     for &workers in sizes {
         all.push(

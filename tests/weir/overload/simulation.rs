@@ -75,16 +75,30 @@ pub(crate) struct Phase {
     /// The share of the workers that work.
     pub(crate) workers: f64,
     pub(crate) slowness: f64,
-    /// The share of the load that is answered at once, with no worker.
+    /// The share of the load that is answered with no worker.
     pub(crate) cached: f64,
+    /// How long those take, as a mean and a shape.
+    pub(crate) hits: (f64, Shape),
     /// The share that hangs, and the share of those that is answered before the client gives up.
     pub(crate) hung: f64,
     pub(crate) answered: f64,
+    /// The soonest that such an answer comes, as a share of the client's patience.
+    pub(crate) soonest: f64,
 }
 
 impl Phase {
     pub(crate) fn load(from: f64, load: f64) -> Self {
-        Self { from, load, workers: 1.0, slowness: 1.0, cached: 0.0, hung: 0.0, answered: 0.0 }
+        Self {
+            from,
+            load,
+            workers: 1.0,
+            slowness: 1.0,
+            cached: 0.0,
+            hits: (0.02, Shape::Even),
+            hung: 0.0,
+            answered: 0.0,
+            soonest: 0.0,
+        }
     }
 }
 
@@ -101,6 +115,8 @@ pub(crate) struct Setting {
     pub(crate) fails_fast: bool,
     /// The share of requests that fail whatever the load.
     pub(crate) broken: f64,
+    /// The share of clients that give up at random, within 0.3 of the usual patience.
+    pub(crate) impatient: f64,
     /// The spans over which to measure. The run ends with the last.
     pub(crate) spans: Vec<(f64, f64)>,
 }
@@ -243,18 +259,22 @@ impl Simulation<'_> {
                 let patience = 10.0 * self.setting.shape.p99() * phase.slowness;
                 let route = if phase.cached + phase.hung > 0.0 { self.rng.f64() } else { 1.0 };
                 if route < phase.hung * phase.answered {
-                    let wait = patience * self.rng.f64();
+                    let wait = patience * (phase.soonest + (1.0 - phase.soonest) * self.rng.f64());
                     self.after(wait, Event::Answers { id, serial, is_ok: true });
                 } else if route < phase.hung {
                     self.after(patience, Event::GivesUp { id, serial });
                 } else if route < phase.hung + phase.cached {
-                    self.after(0.02, Event::Answers { id, serial, is_ok: true });
+                    let time = phase.hits.0 * phase.hits.1.draw(&mut self.rng);
+                    self.after(time, Event::Answers { id, serial, is_ok: true });
                 } else if (self.setting.fails_fast && self.busy + self.queue.len() >= workers)
                     || self.rng.f64() < self.setting.broken
                 {
                     self.after(0.02, Event::Answers { id, serial, is_ok: false });
                 } else {
-                    self.after(patience, Event::GivesUp { id, serial });
+                    let is_impatient =
+                        self.setting.impatient > 0.0 && self.rng.f64() < self.setting.impatient;
+                    let share = if is_impatient { 0.3 * self.rng.f64() } else { 1.0 };
+                    self.after(share * patience, Event::GivesUp { id, serial });
                     self.queue.push_back((id, serial));
                 }
             }

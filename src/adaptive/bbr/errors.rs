@@ -1,10 +1,10 @@
 //! Tells errors that load causes from those that it does not.
 //!
 //! When errors rise the limit is cut to just under the load at which they began. If that twice does
-//! not stop them, a deep cut is a trial: if about as many still fail, they have another cause, and
+//! not stop them, or there is no lower to go, a deep cut is a trial: if about as many still fail, they have another cause, and
 //! their share is taken as the usual one.
 
-use super::round::Round;
+use crate::adaptive::round::Round;
 
 /// A trial is judged after this many replies, or twice the limit if that is more.
 const TRIAL_LENGTH: f64 = 100.0;
@@ -77,7 +77,7 @@ impl Errors {
         self.cuts += 1;
         let cut = if self.cuts <= 2 { edge } else { edge.min(0.7 * before) }.max(1.0);
         self.ceiling = Some((cut.max(if self.cuts <= 2 { 0.0 } else { 0.95 * edge }), 0));
-        if self.cuts > 2 {
+        if self.cuts > 2 || cut < 2.0 {
             let length = TRIAL_LENGTH.max(2.0 * cut);
             self.trial =
                 Some(Trial { before: self.failed_before, length, replies: 0.0, failures: 0.0 });
@@ -100,7 +100,7 @@ impl Errors {
     /// late and small.
     pub(super) fn cap(&mut self, limit: f64) -> f64 {
         let Some((ceiling, rounds)) = &mut self.ceiling else { return limit };
-        *rounds += 1;
+        *rounds += u32::from(self.trial.is_none());
         *ceiling += f64::from(rounds.saturating_sub(5)) * (0.01 * *ceiling).max(0.5);
         let capped = limit.min(*ceiling);
         self.ceiling.take_if(|(_, rounds)| *rounds > 15);
