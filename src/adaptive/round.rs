@@ -25,6 +25,7 @@ pub(super) struct Round {
     admitted: f64,
     /// Count, sum and sum of squares of the admission times of those still in flight.
     pending: Moments,
+    pub(super) has_forgotten: bool,
     latencies: Moments,
     kept: Vec<f32>,
     /// When the last of those that are kept was admitted.
@@ -145,6 +146,7 @@ impl Round {
     }
 
     pub(super) fn forget_stragglers(&mut self) {
+        self.has_forgotten |= self.pending.count > 0.0;
         self.pending = Moments::default();
     }
 
@@ -175,7 +177,8 @@ impl Round {
         let squares = self.latencies.squares + pending.count * age * age - 2.0 * age * pending.sum
             + pending.squares;
         let rank = self.kept.len().checked_sub(1)? * 3 / 4;
-        let upper_quartile = (*self.kept.select_nth_unstable_by(rank, f32::total_cmp).1).into();
+        let upper_quartile =
+            f64::from(*self.kept.select_nth_unstable_by(rank, f32::total_cmp).1).max(1e-9);
         let excess = |latency: f64| (latency / mean - 1.0).max(0.0).powi(2);
         let finished = self.kept.iter().map(|latency| excess((*latency).into())).sum::<f64>()
             / self.kept.len() as f64;

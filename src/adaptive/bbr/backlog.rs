@@ -6,6 +6,9 @@ use crate::adaptive::round::Round;
 /// So few in flight are no backlog, whatever the ratios say, unless they time out.
 pub(super) const FEW: f64 = 16.0;
 
+/// A queue slows nearly all. Half would be passed by chance, if a third are slow in any case.
+pub(super) const MOST: f64 = 0.8;
+
 /// A baseline from fewer requests may not have met the slow routes yet.
 const SETTLED: f64 = 300.0;
 
@@ -14,6 +17,8 @@ pub(super) struct Watch {
     /// A moving share of replies that are slower than most unloaded ones.
     slowed: f64,
     last_reply_at: f64,
+    /// Admissions since then.
+    unanswered: f64,
     /// How many were in flight when the last round ended.
     in_flight: f64,
     rise: Rise,
@@ -72,28 +77,32 @@ impl Rise {
 }
 
 impl Watch {
-    pub(super) fn on_reply(&mut self, base: &Latency, latency: f64, now: f64) {
-        self.slowed += (f64::from(latency > 1.3 * base.upper_quartile) - self.slowed) / 32.0;
-        self.last_reply_at = now;
+    pub(super) fn on_admit(&mut self) {
+        self.unanswered += 1.0;
+    }
+
+    /// `slowdown` is its latency over the baseline's upper quartile, if it says anything of that.
+    pub(super) fn on_reply(&mut self, slowdown: Option<f64>, now: f64) {
+        if let Some(slowdown) = slowdown {
+            self.slowed += (f64::from(slowdown > 1.3) - self.slowed) / 32.0;
+        }
+        (self.last_reply_at, self.unanswered) = (now, 0.0);
     }
 
     pub(super) fn start_over(&mut self, now: f64) {
         (self.rise, self.backlogs) = (Rise { since: now, ..Rise::default() }, 0);
     }
 
-    pub(super) fn are_most_quick(&self) -> bool {
-        self.slowed <= 0.5
-    }
-
-    fn are_most_slow(&self, Scene { base, now, .. }: &Scene<'_>) -> bool {
-        !self.are_most_quick() || *now > self.last_reply_at + 20.0 * base.target()
+    pub(super) fn are_most_slow(&self, base: &Latency, now: f64) -> bool {
+        let has_stalled = self.unanswered > FEW && now > self.last_reply_at + 20.0 * base.target();
+        has_stalled || self.slowed > MOST
     }
 
     /// A flood must not have to wait for the round to end.
     pub(super) fn is_flood(&self, scene: &Scene<'_>, in_flight: u32) -> bool {
         // When slow requests happen to hold every worker, a queue builds and soon goes again.
         let passing = || FEW * (scene.base.unevenness() / 2.0 - 1.0).clamp(0.0, 3.0);
-        (scene.is_queued || self.are_most_slow(scene))
+        (scene.is_queued || self.are_most_slow(scene.base, scene.now))
             && scene.is_crowded(f64::from(in_flight) - passing(), 6.0)
     }
 
@@ -110,7 +119,8 @@ impl Watch {
         let is_worsening = is_rising && scene.is_queued && self.rise.steps >= 3;
         let is_backlog = round.has_time_outs()
             || (is_worsening && scene.is_crowded(round.fewest_in_flight, 1.0))
-            || (self.are_most_slow(scene) && scene.is_crowded(round.fewest_in_flight, 2.0));
+            || (self.are_most_slow(scene.base, scene.now)
+                && scene.is_crowded(round.fewest_in_flight, 2.0));
         self.backlogs = if is_backlog { self.backlogs + 1 } else { 0 };
 
         // A baseline from few requests may be too low, and must not shut out the rounds that show it.

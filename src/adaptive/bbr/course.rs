@@ -17,6 +17,8 @@ pub(super) struct Course {
     streak: i32,
     /// Rounds in a row that showed no queue at all.
     unloaded: u32,
+    /// Requests in the rounds in a row that were far quicker than the baseline.
+    far_quicker: f64,
     /// The highest limit that the throughput bore out.
     pub(super) good_limit: f64,
 }
@@ -41,7 +43,14 @@ impl Course {
     /// The next probe comes after the share `interval` of the usual rounds.
     pub(super) fn new(limit: f64, tail: f64, interval: f64) -> Self {
         let rounds_to_probe = interval * ROUNDS_TO_A_PROBE * (1.0 + tail.min(1.0));
-        Self { rounds_to_probe, too_slow: 0, streak: 0, unloaded: 0, good_limit: limit }
+        Self {
+            rounds_to_probe,
+            too_slow: 0,
+            streak: 0,
+            unloaded: 0,
+            far_quicker: 0.0,
+            good_limit: limit,
+        }
     }
 
     pub(super) fn after(self, leg: &Leg<'_>) -> Self {
@@ -52,7 +61,15 @@ impl Course {
         let is_unloaded = latency.upper_quartile / base.upper_quartile - 1.0
             < 0.3 * (target / base.mean - 1.0)
             && latency.mean < target;
+        // Slow requests that were taken to hang are missing from it, and are no quicker for that.
+        let quicker = if leg.round.has_forgotten {
+            latency.upper_quartile / base.upper_quartile
+        } else {
+            latency.by_time() / base.by_time()
+        };
+        let is_far_quicker = latency.mean < 0.4 * base.mean && quicker < 0.4;
         Self {
+            far_quicker: if is_far_quicker { self.far_quicker + latency.count } else { 0.0 },
             rounds_to_probe: self.rounds_to_probe - 1.0,
             too_slow: if is_too_slow { self.too_slow + 1 } else { 0 },
             streak: if latency.mean < target {
@@ -68,6 +85,11 @@ impl Course {
     /// Either there is less capacity or the service is slower, and only a probe can tell.
     pub(super) fn is_lost(&self, limit: f64) -> bool {
         self.too_slow >= 2 || limit < 0.65 * self.good_limit
+    }
+
+    /// A slow spell is over. No probe would show it, as pacing keeps the limit from being used.
+    pub(super) fn has_outrun(&self, base: &Latency) -> bool {
+        self.far_quicker > (20.0 * base.unevenness()).min(500.0)
     }
 
     pub(super) fn is_probe_due(&self) -> bool {

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use super::stuck::Stuck;
+
 /// Ages are known to within this share of the age that is overdue.
 const STEP: f64 = 1.0 / 16.0;
 
@@ -13,13 +15,14 @@ pub(super) struct Hanging {
     overdue: f64,
     /// How many are in flight of those admitted from a time on, if they are not yet overdue.
     young: VecDeque<(f64, u32)>,
+    stuck: Stuck,
     in_flight: u32,
     count: u32,
 }
 
 impl Hanging {
     pub(super) fn count(&self) -> u32 {
-        self.count
+        self.count.max(self.stuck.count())
     }
 
     /// The age from which a request is taken to hang, while some do.
@@ -36,11 +39,21 @@ impl Hanging {
         }
     }
 
-    pub(super) fn on_end(&mut self, admitted_at: f64, in_flight: u32) {
+    pub(super) fn on_end(&mut self, admitted_at: f64, now: f64, in_flight: u32) {
         self.in_flight = in_flight;
+        self.stuck.on_end(admitted_at, now);
         if let Some((_, count)) = self.young.iter_mut().rfind(|(from, _)| *from <= admitted_at) {
             *count = count.saturating_sub(1);
         }
+    }
+
+    /// A queue's requests are overdue too, and must not make room for more.
+    pub(super) fn on_drain(&mut self) {
+        (self.timed_out, self.count) = (None, 0);
+    }
+
+    pub(super) fn write_off_stuck(&mut self, now: f64, patience: f64) {
+        self.stuck.recount(now, self.in_flight, patience);
     }
 
     pub(super) fn on_time_out(&mut self, latency: f64, now: f64) {

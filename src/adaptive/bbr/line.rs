@@ -13,7 +13,7 @@ const MOST_JITTER: f64 = 0.5;
 #[derive(Debug, Default)]
 pub(super) struct Line {
     /// A moving mean of the slow replies.
-    latency: f64,
+    pub(super) latency: f64,
     /// The lowest that it has been since they came in line.
     grown_from: f64,
     /// A moving mean of how far each is from `latency`, as a share.
@@ -47,10 +47,5 @@ impl Line {
     /// How long a request takes through the queue, if there seems to be one.
     pub(super) fn queue(&self) -> Option<f64> {
         (self.latency > 1.5 * self.grown_from).then_some(self.latency)
-    }
-
-    /// It is no queue until it grows again.
-    pub(super) fn dismiss(&mut self) {
-        self.grown_from = self.latency;
     }
 }

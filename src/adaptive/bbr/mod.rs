@@ -10,6 +10,7 @@ mod errors;
 mod hanging;
 mod line;
 mod probe;
+mod stuck;
 mod time_outs;
 
 use std::time::Duration;
@@ -25,6 +26,9 @@ use time_outs::TimeOuts;
 use super::latency::Latency;
 use super::round::{Round, is_error, shows_latency};
 use super::{Controller, MAX_LIMIT, Sample, Signal};
+
+/// Seconds for which a round waits for its requests, however quick the others are.
+const LEAST_PATIENCE: f64 = 5.0;
 
 /// Refuses nothing until a backlog stands or errors rise. Then it holds the service just past its
 /// best throughput, and checks the unloaded latency now and then by running a little under it.
@@ -118,11 +122,13 @@ impl Bbr {
 
     /// For a queue that has got out of hand.
     fn drain(&mut self, base: &Latency, capacity: f64, now: f64) {
-        self.time_outs.on_drain(now);
-        let is_queue_hidden = self.watch.are_most_quick();
+        let is_queue_hidden = !self.watch.are_most_slow(base, now);
+        let backlog = self.is_open().then(|| (self.round.mean(now), self.round.most_in_flight));
+        self.time_outs.on_drain(now, is_queue_hidden);
+        self.hanging.on_drain();
         self.probe(
             base,
-            Probe { latency_before: f64::MAX, capacity, resume_at: None, is_queue_hidden },
+            Probe { latency_before: f64::MAX, backlog, capacity, resume_at: None, is_queue_hidden },
         );
     }
 
@@ -155,7 +161,9 @@ impl Bbr {
     }
 
     fn end_round(&mut self, now: f64) {
-        self.forget_hung_stragglers(now);
+        if self.hung_after().is_some_and(|age| self.round.age_of_stragglers(now) > 0.5 * age) {
+            self.round.forget_stragglers();
+        }
         // The more uneven a service is, the longer its stragglers still have to go.
         let to_go = self.base.map_or(0.0, |base| 0.7 * base.variance / base.mean);
         let latency = self.round.latency(now + to_go);
@@ -190,19 +198,13 @@ impl Bbr {
         }
     }
 
-    fn end_limited_round(
-        &mut self,
-        mut base: Latency,
-        mut latency: Latency,
-        last: Course,
-        now: f64,
-    ) {
+    fn end_limited_round(&mut self, mut base: Latency, measured: Latency, last: Course, now: f64) {
         if self.limit < 1.5 && !self.round.is_timing_out() {
             // One at a time meets no queue, so each round is as good as a probe.
-            base.blend(&latency, 0.2);
+            base.blend(&measured, 0.2);
             self.base = Some(base);
         }
-        latency.mean = base.mean * latency.slowdown(&base);
+        let latency = Latency { mean: base.mean * measured.slowdown(&base), ..measured };
         let throughputs = [self.round.throughput(now), self.throughput];
         let leg = Leg {
             round: &self.round,
@@ -216,12 +218,16 @@ impl Bbr {
         let is_in_use = self.round.most_in_flight >= 0.75 * self.limit.floor();
         let check = |capacity, resume_at| Probe {
             latency_before: latency.mean,
+            backlog: None,
             capacity,
             resume_at: Some(resume_at),
             is_queue_hidden: false,
         };
         if self.round.is_timing_out() {
             self.drain(&base, capacity, now);
+        } else if course.has_outrun(&base) {
+            self.base = Some(measured);
+            self.limit_to(self.limit, 0.2);
         } else if course.is_lost(self.limit) {
             self.probe(&base, check(capacity, course.good_limit));
         } else if course.is_probe_due() && is_in_use && !self.errors.has_ceiling() {
@@ -234,11 +240,9 @@ impl Bbr {
         }
     }
 
-    fn end_probe(&mut self, mut base: Latency, latency: Latency, probe: Probe) {
-        if self.round.has_time_outs() {
-            // Less load did not end them, so no queue of ours causes them.
-            self.time_outs.line.dismiss();
-        }
+    fn end_probe(&mut self, mut base: Latency, latency: Latency, mut probe: Probe) {
+        // Abandoned requests may still keep the service busy, and make it seem slow without load.
+        probe.backlog.take_if(|_| self.time_outs.any_since_drain);
         if self.round.is_timing_out() {
             // A time-out is no baseline. Go lower until something is served.
             return self.probe(&base, Probe { latency_before: f64::MAX, ..probe });
@@ -248,6 +252,7 @@ impl Bbr {
         match verdict {
             Verdict::GoLower(probe) => self.probe(&base, probe),
             Verdict::Resume { limit, is_doubtful } => {
+                self.time_outs.on_drained();
                 self.limit_to(limit, if is_doubtful { 0.2 } else { 1.0 })
             }
         }
@@ -259,7 +264,7 @@ impl Bbr {
             self.hanging.on_time_out(sample.latency.as_secs_f64(), now);
             sample.signal = Signal::Ignore;
         }
-        self.hanging.on_end(sample.admitted_at.as_secs_f64(), sample.in_flight);
+        self.hanging.on_end(sample.admitted_at.as_secs_f64(), now, sample.in_flight);
         self.recount_hanging(now);
         sample.in_flight = sample.in_flight.saturating_sub(self.hanging.count());
     }
@@ -271,8 +276,28 @@ impl Bbr {
         self.hanging.recount(now, slow.max(self.time_outs.line.usual()));
     }
 
-    fn forget_hung_stragglers(&mut self, now: f64) {
-        if self.hanging.overdue().is_some_and(|age| self.round.age_of_stragglers(now) > 0.5 * age) {
+    /// The age from which a request is left out of its round, while some hang.
+    fn hung_after(&self) -> Option<f64> {
+        self.hanging.overdue().map(|overdue| overdue.max(2.0 * self.time_outs.slowest()))
+    }
+
+    /// An age far beyond that of the slow requests.
+    fn patience(&self) -> f64 {
+        let usual = self.base.map_or(0.0, |base| base.by_time());
+        (20.0 * usual).max(3.0 * self.time_outs.slowest())
+    }
+
+    fn give_up_on_stragglers(&mut self, sample: &Sample, now: f64) {
+        // With no time-out, they show only by how much quicker others are served.
+        let overtaken_after = || {
+            let patience = self.patience().max(200.0 * sample.latency.as_secs_f64());
+            (sample.signal == Signal::Served).then_some(patience.max(LEAST_PATIENCE))
+        };
+        if self
+            .hung_after()
+            .or_else(overtaken_after)
+            .is_some_and(|age| self.round.is_older_than(age, now))
+        {
             self.round.forget_stragglers();
         }
     }
@@ -315,9 +340,8 @@ impl Controller for Bbr {
         let is_error = is_error(&sample, slow);
         self.watch_time_outs(&mut sample, slow, now);
         self.round.on_sample(&sample, slow);
-        if let Some(base) = self.base.filter(|_| shows_latency(&sample, slow)) {
-            self.watch.on_reply(&base, latency, now);
-        }
+        let base = self.base.filter(|_| shows_latency(&sample, slow));
+        self.watch.on_reply(base.map(|base| latency / base.upper_quartile), now);
         if sample.signal != Signal::Ignore && self.errors.on_reply(is_error) {
             self.open(now);
             self.next_round(now);
@@ -325,9 +349,7 @@ impl Controller for Bbr {
         if is_error {
             self.watch_errors(now);
         }
-        if self.hanging.overdue().is_some_and(|age| self.round.is_older_than(age, now)) {
-            self.forget_hung_stragglers(now);
-        }
+        self.give_up_on_stragglers(&sample, now);
         if self.round.is_over() {
             self.watch_errors(now);
         }
@@ -341,6 +363,7 @@ impl Controller for Bbr {
         self.hanging.on_admit(now, in_flight);
         let in_flight = in_flight.saturating_sub(self.hanging.count());
         self.calm.on_arrival(false);
+        self.watch.on_admit();
         self.round.on_admit(now, in_flight);
         self.watch_for_flood(in_flight, now);
     }
@@ -348,7 +371,9 @@ impl Controller for Bbr {
     fn on_refuse(&mut self, now: Duration) {
         self.calm.on_arrival(true);
         // Requests that hang may hold every permit, and then nothing else happens.
-        self.recount_hanging(now.as_secs_f64());
+        let now = now.as_secs_f64();
+        self.hanging.write_off_stuck(now, self.patience());
+        self.recount_hanging(now);
     }
 
     fn on_late_failure(&mut self) {

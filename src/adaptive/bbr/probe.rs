@@ -8,6 +8,8 @@ const DRAIN: f64 = 0.75;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Probe {
     pub(super) latency_before: f64,
+    /// The mean latency and the requests in flight that were taken for a backlog.
+    pub(super) backlog: Option<(f64, f64)>,
     /// The service's throughput when it is busy.
     pub(super) capacity: f64,
     pub(super) resume_at: Option<f64>,
@@ -34,7 +36,7 @@ impl Probe {
 
     /// Takes the `latency` that it found at `limit` into the baseline.
     pub(super) fn end(self, base: &mut Latency, latency: Latency, limit: f64) -> Verdict {
-        let Self { latency_before, capacity, resume_at, is_queue_hidden } = self;
+        let Self { latency_before, backlog, capacity, resume_at, is_queue_hidden } = self;
         // Three standard errors. Within them a probe adds to the baseline and does not replace it.
         let chance = 1.04 + 3.0 * base.spread().max(latency.spread()) / latency.count.sqrt();
         let surprise = latency.slowdown(base).log(chance);
@@ -42,6 +44,13 @@ impl Probe {
         let is_luck = latency.count < 6.0 * base.unevenness()
             && (0.7..1.4).contains(&(latency.upper_quartile / base.upper_quartile));
         let (is_lower, is_higher) = (surprise < -1.0 && !is_luck, surprise > 1.0 && !is_luck);
+        if let Some((_, in_flight)) =
+            backlog.filter(|(mean, _)| is_higher && 1.1 * latency.mean > *mean)
+        {
+            // It is as slow without the load, so the baseline was wrong.
+            *base = latency;
+            return Verdict::Resume { limit: 2.0 * in_flight, is_doubtful: true };
+        }
         let is_falling = latency.mean * chance < latency_before && limit > 1.0;
         // Before there was a limit, replies that need no worker flattered the throughput.
         let is_flattered = resume_at.is_none() && (is_higher || is_queue_hidden) && is_falling;

@@ -111,7 +111,8 @@ fn workers() -> Router {
     };
     let stream =
         async || Body::from_stream(futures_util::stream::pending::<Result<String, BoxError>>());
-    Router::new().route("/stream", axum::routing::get(stream)).fallback(work)
+    let poll = axum::routing::get(async || sleep(secs(60)).await);
+    Router::new().route("/stream", axum::routing::get(stream)).route("/poll", poll).fallback(work)
 }
 
 /// Sends `requests(millisecond)` for some seconds. Gives the last second's answers and latencies.
@@ -148,6 +149,18 @@ async fn open_streams_are_not_load() {
     let _open = offer(&workers().layer(layer.clone()), 4, requests).await;
     assert_eq!((layer.snapshot().refused, layer.snapshot().limits[0].limit), (0, None));
     assert_eq!(layer.limiter().in_flight(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_poll_among_the_first_requests_does_not_switch_the_limit_off() {
+    let requests = |tick| match tick {
+        0 => vec![get("/poll")],
+        1..6_000 => (tick % 4 == 0).then(|| get("/")).into_iter().collect(),
+        _ => repeat_with(|| get("/")).take(3).collect(),
+    };
+    let answers = offer(&workers().layer(ConcurrencyLimitLayer::adaptive()), 9, requests).await;
+    let served: Vec<_> = answers.iter().filter(|(response, _)| response.status() == 200).collect();
+    assert!(served.len() > 900 && served.iter().all(|(_, latency)| *latency < 30));
 }
 
 #[tokio::test(start_paused = true)]

@@ -68,6 +68,7 @@ pub(crate) fn steady(workers: usize, shape: Shape, load: f64) -> Scenario {
         fails_fast: false,
         broken: 0.0,
         impatient: 0.0,
+        is_dogged: false,
         spans: vec![span(WARM_UP + SETTLING, workers)],
     };
     Scenario {
@@ -191,6 +192,30 @@ fn an_outage(workers: usize, shape: Shape, load: f64) -> Scenario {
     })
 }
 
+/// The service has capacity to spare throughout, so refusals must soon end.
+fn false_alarms() -> Vec<Scenario> {
+    let calm = |from| Phase::load(from, 0.01);
+    let row = |row, phases: &[Phase], measured_from| {
+        steady(400, Shape::Even, 0.01).but(row, |setting, target| {
+            // A round gives up on its requests after five seconds at the least.
+            setting.service_time = Some(Duration::from_millis(50));
+            (setting.phases, setting.spans) = (phases.into(), vec![span(measured_from, 8)]);
+            *target = nearly_unloaded();
+        })
+    };
+    let slow = Phase { slowness: 50.0, ..calm(100.0) };
+    // Patience grows with slowness, so these outlast the run.
+    let endless = Phase { hung: 1.0, slowness: 1e4, ..calm(100.0) };
+    let checks = Phase { cached: 1.0, ..Phase::load(0.0, 0.001) };
+    let polls = Phase { hung: 0.45, ..Phase::load(100.0, 0.05) };
+    vec![
+        row("After a slow spell", &[calm(0.0), slow, calm(3_000.0)], 3_500.0),
+        row("After requests that never end", &[calm(0.0), endless, calm(200.0)], 700.0),
+        row("After only health checks", &[checks, Phase::load(200.0, 0.2)], 200.0 + RECOVERY),
+        row("Nearly half are long polls", &[calm(0.0), polls], 100.0),
+    ]
+}
+
 /// Rows that take too long with a large service.
 fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
     let cached = behind_a_cache(workers, shape, 0.5);
@@ -226,6 +251,12 @@ fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
             (setting.impatient, target.goodput) = (0.3, Some(0.8));
         },
     ));
+    let cached = behind_a_cache(workers, shape, 3.0);
+    let cached = Scenario { detail: cached.detail + " cached", ..cached };
+    all.extend([steady(workers, shape, 10.0), cached].map(|scenario| {
+        scenario
+            .but("Workers that finish abandoned requests", |setting, _| setting.is_dogged = true)
+    }));
     all.extend([0.5, 3.0].map(|load| an_outage(workers, shape, load)));
     all
 }
@@ -233,6 +264,7 @@ fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
 /// Every row, for services of these sizes, and long runs of this many arrivals.
 pub(crate) fn rows(sizes: &[usize], long_arrivals: f64) -> Vec<Scenario> {
     let (mut all, both) = (vec![lucky_replies()], [Shape::Even, Shape::LongTailed]);
+    all.extend(false_alarms());
     for (shape, load) in
         both.into_iter().flat_map(|shape| [1.2, 3.0, 10.0].map(|load| (shape, load)))
     {

@@ -117,6 +117,8 @@ pub(crate) struct Setting {
     pub(crate) broken: f64,
     /// The share of clients that give up at random, within 0.3 of the usual patience.
     pub(crate) impatient: f64,
+    /// Like a database, it also works on what its callers have given up on.
+    pub(crate) is_dogged: bool,
     /// The spans over which to measure. The run ends with the last.
     pub(crate) spans: Vec<(f64, f64)>,
 }
@@ -284,9 +286,11 @@ impl Simulation<'_> {
         while self.busy < workers
             && let Some((id, serial)) = self.queue.pop_front()
         {
-            if self.is_there(id, serial) {
+            let caller = self.callers.get_mut(id).filter(|caller| caller.serial == serial);
+            if caller.is_some() || self.setting.is_dogged {
                 let work = self.setting.shape.draw(&mut self.rng) * phase.slowness;
-                (self.callers[id].work, self.busy) = (work, self.busy + 1);
+                caller.into_iter().for_each(|caller| caller.work = work);
+                self.busy += 1;
                 self.after(work, Event::Finishes { id, serial });
             }
         }
