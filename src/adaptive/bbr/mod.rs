@@ -112,6 +112,7 @@ impl Bbr {
 
     fn limit_to(&mut self, limit: f64, probe_interval: f64) {
         let tail = self.base.map_or(0.0, |base| base.tail);
+        self.time_outs.on_drained();
         self.limit = limit.clamp(1.0, MAX_LIMIT);
         self.phase = Phase::Limiting(Course::new(self.limit, tail, probe_interval));
     }
@@ -252,7 +253,6 @@ impl Bbr {
         match verdict {
             Verdict::GoLower(probe) => self.probe(&base, probe),
             Verdict::Resume { limit, is_doubtful } => {
-                self.time_outs.on_drained();
                 self.limit_to(limit, if is_doubtful { 0.2 } else { 1.0 })
             }
         }
