@@ -7,12 +7,17 @@ use super::stuck::Stuck;
 /// Ages are known to within this share of the age that is overdue.
 const STEP: f64 = 1.0 / 16.0;
 
+/// If this many overdue requests are served to each that times out, they are only a long tail.
+const SERVED_IN_A_TAIL: u32 = 20;
+
 #[derive(Debug, Default)]
 pub(super) struct Hanging {
     /// When one last timed out, and after how long. `None` once that is long ago.
     timed_out: Option<(f64, f64)>,
     /// The age from which a request is overdue.
     overdue: f64,
+    /// How many more of the overdue may be served before that is dismissed.
+    credit: u32,
     /// How many are in flight of those admitted from a time on, if they are not yet overdue.
     young: VecDeque<(f64, u32)>,
     stuck: Stuck,
@@ -56,13 +61,20 @@ impl Hanging {
         self.stuck.recount(now, self.in_flight, patience);
     }
 
+    pub(super) fn on_served(&mut self, latency: f64) {
+        if latency > self.overdue {
+            self.credit = self.credit.saturating_sub(1);
+        }
+    }
+
     pub(super) fn on_time_out(&mut self, latency: f64, now: f64) {
         if latency <= 1.5 * self.overdue {
             return;
         }
         if self.timed_out.is_none() {
-            self.young = [(now, self.in_flight)].into();
+            (self.young, self.credit) = ([(now, self.in_flight)].into(), 0);
         }
+        self.credit = self.credit.saturating_add(SERVED_IN_A_TAIL);
         // Clients that give up early say nothing of how long a request hangs.
         if self.timed_out.is_none_or(|(_, after)| latency > 0.8 * after) {
             self.timed_out = Some((now, latency));
@@ -72,7 +84,7 @@ impl Hanging {
     /// `slow` is the latency of the slow requests that do not hang.
     pub(super) fn recount(&mut self, now: f64, slow: f64) {
         (self.overdue, self.count) = (2.0 * slow, 0);
-        self.timed_out.take_if(|(at, after)| now > *at + 2.0 * *after);
+        self.timed_out.take_if(|(at, after)| now > *at + 2.0 * *after || self.credit == 0);
         let Some((_, time_out)) = self.timed_out else { return self.young.clear() };
         self.young.drain(..self.young.partition_point(|(from, _)| *from < now - self.overdue));
         if time_out < 1.5 * self.overdue {

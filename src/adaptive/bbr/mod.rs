@@ -124,7 +124,8 @@ impl Bbr {
     /// For a queue that has got out of hand.
     fn drain(&mut self, base: &Latency, capacity: f64, now: f64) {
         let is_queue_hidden = !self.watch.are_most_slow(base, now);
-        let backlog = self.is_open().then(|| (self.round.mean(now), self.round.most_in_flight));
+        let backlog = (self.is_open() && !is_queue_hidden)
+            .then(|| (self.round.mean(now), self.round.most_in_flight));
         self.time_outs.on_drain(now, is_queue_hidden);
         self.hanging.on_drain();
         self.probe(
@@ -263,6 +264,8 @@ impl Bbr {
         if self.time_outs.on_sample(sample, 2.0 * slow, now) {
             self.hanging.on_time_out(sample.latency.as_secs_f64(), now);
             sample.signal = Signal::Ignore;
+        } else if sample.signal == Signal::Served {
+            self.hanging.on_served(sample.latency.as_secs_f64());
         }
         self.hanging.on_end(sample.admitted_at.as_secs_f64(), now, sample.in_flight);
         self.recount_hanging(now);
