@@ -35,6 +35,12 @@ struct Rise {
     steps: u32,
 }
 
+/// A moving share of about the last 32 replies, after one more.
+pub(super) fn moved_share(share: f64, is_counted: bool) -> f64 {
+    // The floor keeps it from decaying to a subnormal number, which some CPUs are slow with.
+    share + (f64::from(is_counted).max(1e-9) - share) / 32.0
+}
+
 /// What a round shows.
 pub(super) enum Finding {
     Backlog,
@@ -84,7 +90,7 @@ impl Watch {
     /// `slowdown` is its latency over the baseline's upper quartile, if it says anything of that.
     pub(super) fn on_reply(&mut self, slowdown: Option<f64>, now: f64) {
         if let Some(slowdown) = slowdown {
-            self.slowed += (f64::from(slowdown > 1.3) - self.slowed) / 32.0;
+            self.slowed = moved_share(self.slowed, slowdown > 1.3);
         }
         (self.last_reply_at, self.unanswered) = (now, 0.0);
     }

@@ -19,6 +19,10 @@ impl Calm {
         self.refusals += f64::from(is_refused);
     }
 
+    pub(super) fn arrival_rate(&self, now: f64) -> f64 {
+        self.arrivals / (now - self.since).max(1e-9)
+    }
+
     /// Whether it has lasted. If more were refused than chance explains, it starts again.
     pub(super) fn has_lasted(&mut self, base: &Latency, limit: f64, now: f64) -> bool {
         // The lower a limit, the more often arrivals bunch up beyond it.

@@ -124,8 +124,7 @@ impl Bbr {
     /// For a queue that has got out of hand.
     fn drain(&mut self, base: &Latency, capacity: f64, now: f64) {
         let is_queue_hidden = !self.watch.are_most_slow(base, now);
-        let backlog = (self.is_open() && !is_queue_hidden)
-            .then(|| (self.round.mean(now), self.round.most_in_flight));
+        let backlog = (self.is_open() && !is_queue_hidden).then(|| self.round.mean(now));
         self.time_outs.on_drain(now, is_queue_hidden);
         self.hanging.on_drain();
         self.probe(
@@ -179,7 +178,7 @@ impl Bbr {
                 self.reopen_if_calm(&base, &latency, now);
             }
             (Some(base), Some(latency), Phase::Probing(probe)) => {
-                self.end_probe(base, latency, probe)
+                self.end_probe(base, latency, probe, now)
             }
         }
         if !self.round.is_timing_out() {
@@ -242,7 +241,7 @@ impl Bbr {
         }
     }
 
-    fn end_probe(&mut self, mut base: Latency, latency: Latency, mut probe: Probe) {
+    fn end_probe(&mut self, mut base: Latency, latency: Latency, mut probe: Probe, now: f64) {
         // Abandoned requests may still keep the service busy, and make it seem slow without load.
         probe.backlog.take_if(|_| self.time_outs.any_since_drain);
         if self.round.is_timing_out() {
@@ -252,6 +251,10 @@ impl Bbr {
         let verdict = probe.end(&mut base, latency, self.limit);
         self.base = Some(base);
         match verdict {
+            // Room for all that arrive, and another probe soon in case that is too much.
+            Verdict::NoBacklog => {
+                self.limit_to(1.5 * self.calm.arrival_rate(now) * base.target(), 0.2)
+            }
             Verdict::GoLower(probe) => self.probe(&base, probe),
             Verdict::Resume { limit, is_doubtful } => {
                 self.limit_to(limit, if is_doubtful { 0.2 } else { 1.0 })

@@ -8,8 +8,8 @@ const DRAIN: f64 = 0.75;
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Probe {
     pub(super) latency_before: f64,
-    /// The mean latency and the requests in flight that were taken for a backlog.
-    pub(super) backlog: Option<(f64, f64)>,
+    /// The mean latency that was taken for a backlog.
+    pub(super) backlog: Option<f64>,
     /// The service's throughput when it is busy.
     pub(super) capacity: f64,
     pub(super) resume_at: Option<f64>,
@@ -19,6 +19,8 @@ pub(super) struct Probe {
 }
 
 pub(super) enum Verdict {
+    /// It is as slow without the load, so the baseline was wrong.
+    NoBacklog,
     /// There may be a queue yet.
     GoLower(Probe),
     Resume {
@@ -44,12 +46,9 @@ impl Probe {
         let is_luck = latency.count < 6.0 * base.unevenness()
             && (0.7..1.4).contains(&(latency.upper_quartile / base.upper_quartile));
         let (is_lower, is_higher) = (surprise < -1.0 && !is_luck, surprise > 1.0 && !is_luck);
-        if let Some((_, in_flight)) =
-            backlog.filter(|(mean, _)| is_higher && 1.1 * latency.mean > *mean)
-        {
-            // It is as slow without the load, so the baseline was wrong.
+        if is_higher && backlog.is_some_and(|mean| 1.1 * latency.mean > mean) {
             *base = latency;
-            return Verdict::Resume { limit: 2.0 * in_flight, is_doubtful: true };
+            return Verdict::NoBacklog;
         }
         let is_falling = latency.mean * chance < latency_before && limit > 1.0;
         // Before there was a limit, replies that need no worker flattered the throughput.

@@ -3,7 +3,7 @@
 //! A queue serves its requests only just in time before they time out. A dead dependency or a long
 //! poll does not, and less load would not help it. Its requests say nothing of latency.
 
-use super::backlog::MOST;
+use super::backlog::{MOST, moved_share};
 use super::line::Line;
 use crate::adaptive::{Sample, Signal};
 
@@ -32,7 +32,7 @@ impl TimeOuts {
         if sample.admitted_at.as_secs_f64() <= self.drained_from || !(is_served || latency > late) {
             return false;
         }
-        self.share += (f64::from(!is_served) - self.share) / 32.0;
+        self.share = moved_share(self.share, !is_served);
         if is_served {
             self.line.on_served(latency, now);
             return false;
