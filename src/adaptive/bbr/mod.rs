@@ -30,6 +30,9 @@ use super::{Controller, MAX_LIMIT, Sample, Signal};
 /// Seconds for which a round waits for its requests, however quick the others are.
 const LEAST_PATIENCE: f64 = 5.0;
 
+/// While the baseline is in doubt, the next probe comes after this share of the usual rounds.
+const SOON: f64 = 0.2;
+
 /// Refuses nothing until a backlog stands or errors rise. Then it holds the service just past its
 /// best throughput, and checks the unloaded latency now and then by running a little under it.
 #[derive(Debug)]
@@ -228,7 +231,7 @@ impl Bbr {
             self.drain(&base, capacity, now);
         } else if course.has_outrun(&base) {
             self.base = Some(measured);
-            self.limit_to(self.limit, 0.2);
+            self.limit_to(self.limit, SOON);
         } else if course.is_lost(self.limit) {
             self.probe(&base, check(capacity, course.good_limit));
         } else if course.is_probe_due() && is_in_use && !self.errors.has_ceiling() {
@@ -253,11 +256,11 @@ impl Bbr {
         match verdict {
             // Room for all that arrive, and another probe soon in case that is too much.
             Verdict::NoBacklog => {
-                self.limit_to(1.5 * self.calm.arrival_rate(now) * base.target(), 0.2)
+                self.limit_to(1.5 * self.calm.arrival_rate(now) * base.target(), SOON)
             }
             Verdict::GoLower(probe) => self.probe(&base, probe),
             Verdict::Resume { limit, is_doubtful } => {
-                self.limit_to(limit, if is_doubtful { 0.2 } else { 1.0 })
+                self.limit_to(limit, if is_doubtful { SOON } else { 1.0 })
             }
         }
     }

@@ -218,15 +218,17 @@ fn false_alarms() -> Vec<Scenario> {
 
 /// Rows that take too long with a large service.
 fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
-    let cached = behind_a_cache(workers, shape, 0.5);
-    let cached = Scenario { detail: cached.detail + " cached", ..cached };
+    let cached = |load| {
+        let scenario = behind_a_cache(workers, shape, load);
+        Scenario { detail: scenario.detail + " cached", ..scenario }
+    };
     let mut all = vec![a_slow_route_appears(workers, shape)];
     all.extend([1.2, 3.0].map(|load| behind_a_cache(workers, shape, load)));
     all.extend([1.2, 3.0].map(|load| {
         behind_a_cache(workers, shape, load)
             .but("Behind a cache, from cold", |setting, _| setting.phases[1].from = 1e-9)
     }));
-    for scenario in [steady(workers, shape, 0.5), cached].map(a_route_hangs) {
+    for scenario in [steady(workers, shape, 0.5), cached(0.5)].map(a_route_hangs) {
         all.push(scenario.clone().but("Long polls begin at half load", |setting, _| {
             setting.phases[1].answered = 0.4;
         }));
@@ -251,9 +253,7 @@ fn further_rows(workers: usize, shape: Shape) -> Vec<Scenario> {
             (setting.impatient, target.goodput) = (0.3, Some(0.8));
         },
     ));
-    let cached = behind_a_cache(workers, shape, 3.0);
-    let cached = Scenario { detail: cached.detail + " cached", ..cached };
-    all.extend([steady(workers, shape, 10.0), cached].map(|scenario| {
+    all.extend([steady(workers, shape, 10.0), cached(3.0)].map(|scenario| {
         scenario
             .but("Workers that finish abandoned requests", |setting, _| setting.is_dogged = true)
     }));

@@ -286,10 +286,12 @@ impl Simulation<'_> {
         while self.busy < workers
             && let Some((id, serial)) = self.queue.pop_front()
         {
-            let caller = self.callers.get_mut(id).filter(|caller| caller.serial == serial);
-            if caller.is_some() || self.setting.is_dogged {
+            let is_there = self.is_there(id, serial);
+            if is_there || self.setting.is_dogged {
                 let work = self.setting.shape.draw(&mut self.rng) * phase.slowness;
-                caller.into_iter().for_each(|caller| caller.work = work);
+                if is_there {
+                    self.callers[id].work = work;
+                }
                 self.busy += 1;
                 self.after(work, Event::Finishes { id, serial });
             }
