@@ -1,6 +1,6 @@
 //! Each feature on small and large inputs, beside its simplest case.
 //!
-//! `cargo bench --bench features [algorithms] [keys] [limits] [queues] [layers] [tonic] [rules] [client]`
+//! `cargo bench -p benches --bench features [algorithms] [keys] [limits] [queues] [layers] [tonic] [rules] [client]`
 
 mod support;
 

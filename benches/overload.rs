@@ -1,6 +1,6 @@
 //! Three times capacity in real time: our adaptive limit beside the alternatives.
 //!
-//! `cargo bench --bench overload [workers] [cpu] [plot]`; `plot` redraws `docs/overload.svg`.
+//! `cargo bench -p benches --bench overload [workers] [cpu] [plot]`; `plot` redraws `docs/overload.svg`.
 #![allow(clippy::disallowed_methods, reason = "benchmarks measure real time")]
 
 mod support;
@@ -200,7 +200,7 @@ fn cpu_bound() {
 }
 
 fn plot(runs: &[(&str, Run, f64)]) -> Result<(), BoxError> {
-    let page = SVGBackend::new("docs/overload.svg", (720, 620)).into_drawing_area();
+    let page = SVGBackend::new("../docs/overload.svg", (720, 620)).into_drawing_area();
     page.fill(&WHITE)?;
     let panels = [
         ("tower-weir's limit (none until a backlog stands)", 40.0),

@@ -1,6 +1,6 @@
 //! tower-weir beside governor, tower_governor and `tower::limit`, in one run.
 //!
-//! `cargo bench --bench peers [decisions] [layers] [memory] [concurrency]`
+//! `cargo bench -p benches --bench peers [decisions] [layers] [memory] [concurrency]`
 
 #[path = "../tests/weir/heap.rs"]
 mod heap;

@@ -1,6 +1,6 @@
 //! The Redis stores beside one script call for each request, on a server that this starts.
 //!
-//! `cargo bench --bench redis [hot] [spread] [alone] [algorithms] [tiered]`
+//! `cargo bench -p benches --bench redis [hot] [spread] [alone] [algorithms] [tiered]`
 #![allow(clippy::disallowed_methods, reason = "benchmarks measure real time")]
 
 #[allow(dead_code, reason = "the tests use the rest")]

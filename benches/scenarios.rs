@@ -1,6 +1,6 @@
 //! Every overload scenario, with ten seeds each, on a manual clock.
 //!
-//! `cargo bench --bench scenarios [workers...] [words of a row...]`; by default all rows, with 4,
+//! `cargo bench -p benches --bench scenarios [workers...] [words of a row...]`; by default all rows, with 4,
 //! 16, 100 and 1,000 workers.
 #![allow(dead_code, reason = "the tests use the rest")]
 

@@ -1,6 +1,6 @@
 //! Runs the gateway under mixed load, and checks its memory, its permits and a quota's bound.
 //!
-//! `cargo bench --bench soak [seconds]`; 1,200 by default. It reads memory from Linux's `/proc`.
+//! `cargo bench -p benches --bench soak [seconds]`; 1,200 by default. It reads memory from Linux's `/proc`.
 #![allow(clippy::disallowed_methods, reason = "benchmarks measure real time")]
 
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -58,8 +58,10 @@ async fn upstream() -> String {
 }
 
 fn build_gateway() -> String {
-    let arguments = ["build", "--release", "--example", "gateway", "--message-format=json"];
-    let output = Command::new(env!("CARGO")).args(arguments).stderr(Stdio::inherit()).output();
+    let arguments =
+        "build -p examples --release --all-features --example gateway --message-format=json";
+    let output =
+        Command::new(env!("CARGO")).args(arguments.split(' ')).stderr(Stdio::inherit()).output();
     let messages = serde_json::Deserializer::from_slice(&output.unwrap().stdout)
         .into_iter::<serde_json::Value>()
         .filter_map(|message| Some(message.ok()?["executable"].as_str()?.to_owned()))

@@ -1,6 +1,6 @@
 //! Three server processes share one limit through Redis.
 //!
-//! `cargo run --example shared_limit -- redis://127.0.0.1:6379`
+//! `cargo run --example shared_limit --features redis -- redis://127.0.0.1:6379`
 
 mod support;
 

@@ -75,18 +75,3 @@ pub use rejection::{Reason, Rejection};
 pub use store::StoreFailure;
 #[cfg(feature = "redis")]
 pub use store::redis::RedisStore;
-
-/// Compiles the snippets of the manual.
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/rate-limits.md")]
-#[doc = include_str!("../docs/keys.md")]
-#[doc = include_str!("../docs/concurrency.md")]
-#[doc = include_str!("../docs/hosts.md")]
-#[doc = include_str!("../docs/overload.md")]
-#[doc = include_str!("../docs/redis.md")]
-#[doc = include_str!("../docs/client.md")]
-#[doc = include_str!("../docs/monitoring.md")]
-#[doc = include_str!("../docs/rules.md")]
-#[doc = include_str!("../docs/migration.md")]
-struct Manual;

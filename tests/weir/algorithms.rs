@@ -116,6 +116,7 @@ fn peek_charges_nothing_and_reset_forgets() {
     assert_eq!(RateLimiter::new(Quota::unlimited()).check_n("a", u64::MAX).remaining(), u64::MAX);
 }
 
+#[cfg(feature = "all")]
 #[tokio::test]
 async fn the_cpu_counter_keeps_real_time() {
     let limiter =

@@ -159,6 +159,7 @@ async fn grpc_and_grpc_web_get_trailers_only() {
     }
 }
 
+#[cfg(feature = "all")]
 #[tokio::test(start_paused = true)]
 async fn a_rejection_converts_to_a_response_and_a_status() {
     let budget = Budget::new(Quota::per_minute(1));

@@ -4,7 +4,6 @@ use std::iter::repeat_with;
 
 use axum::Router;
 use tokio::time::{advance, timeout};
-use tower_weir::rules::RulesLayer;
 use tower_weir::*;
 
 use crate::config::assert_names;
@@ -149,10 +148,11 @@ async fn its_thresholds_can_be_set() {
     assert_names(builder().status(http::StatusCode::GONE).build(), "respond_with");
 }
 
+#[cfg(feature = "all")]
 #[tokio::test]
 async fn a_refusal_that_an_http_handler_passes_up_as_an_error_does_not_open_it() {
     let refusal = Budget::new(Quota::per_hour(1)).reserve("a", 2).await.unwrap_err();
-    let rules = RulesLayer::new(&crate::rules::rules("[[breaker]]\nname = 'b'")).unwrap();
+    let rules = rules::RulesLayer::new(&crate::rules::rules("[[breaker]]\nname = 'b'")).unwrap();
     let service =
         tower::ServiceBuilder::new().layer((CircuitBreakerLayer::new(), rules)).service_fn(|_| {
             std::future::ready(Err::<http::Response<String>, BoxError>(refusal.clone().into()))
@@ -162,6 +162,7 @@ async fn a_refusal_that_an_http_handler_passes_up_as_an_error_does_not_open_it()
     }
 }
 
+#[cfg(feature = "all")]
 #[tokio::test]
 async fn a_handlers_own_refusals_do_not_open_it() {
     let budget = Budget::new(Quota::per_hour(1));

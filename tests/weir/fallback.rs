@@ -76,6 +76,7 @@ async fn a_service_that_is_not_http_can_fall_back_too() {
     );
 }
 
+#[cfg(feature = "all")]
 #[tokio::test(start_paused = true)]
 async fn rules_and_clients_fall_back_too_and_a_breaker_degrades() {
     let spare = || Router::new().fallback(async || http::StatusCode::ACCEPTED);

@@ -90,6 +90,7 @@ async fn a_hyper_proxy_passes_incoming_bodies_both_ways() {
     assert_eq!(post().await.unwrap().status(), 429);
 }
 
+#[cfg(feature = "all")]
 #[tokio::test]
 async fn tonic_gets_status_8_with_pushback_and_retry_info() {
     let by_peer = || RateLimitLayer::keyed(Key::peer_ip(), Quota::per_minute(1));

@@ -1,5 +1,6 @@
 //! All tests through the public API, in one binary so that it links once.
 #![allow(clippy::disallowed_methods, reason = "tests measure time from outside")]
+#![cfg_attr(not(feature = "all"), allow(unused, reason = "some tests need more features"))]
 
 mod algorithms;
 mod answers;
@@ -19,11 +20,15 @@ mod pacing;
 mod policies;
 mod pressure;
 mod queueing;
+#[cfg(feature = "all")]
 mod reloading;
+#[cfg(feature = "all")]
 mod retry;
+#[cfg(feature = "all")]
 mod rules;
 mod sockets;
 mod streams;
 mod support;
+#[cfg(feature = "all")]
 mod throttle;
 mod with_many_layers;

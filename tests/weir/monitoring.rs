@@ -165,6 +165,7 @@ async fn the_keys_refused_most_stand_out_of_a_flood_that_does_not_flood_the_log(
     assert_eq!(layer.snapshot().top_refused, []);
 }
 
+#[cfg(feature = "all")]
 #[tokio::test(start_paused = true)]
 async fn metrics_have_prometheus_names_and_bounded_labels() {
     let recorder = PrometheusBuilder::new().build_recorder();

@@ -52,6 +52,7 @@ async fn a_standing_run_queue_is_shed_lowest_priority_first() {
     }
 }
 
+#[cfg(feature = "all")]
 #[tokio::test]
 async fn the_run_queue_sheds_only_the_layers_that_watch_it() {
     let adaptive = || ConcurrencyLimitLayer::builder(None).adaptive();

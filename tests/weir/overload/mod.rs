@@ -1,4 +1,4 @@
-//! Adaptive limits. `cargo bench --bench scenarios` runs the scenarios in full.
+//! Adaptive limits. `cargo bench -p benches --bench scenarios` runs the scenarios in full.
 
 mod scenarios;
 mod simulation;
