@@ -1,6 +1,7 @@
 //! The arithmetic of counting. It is told the time, which never goes back, and does no I/O.
 
 mod bucket;
+mod calendar;
 mod log;
 mod window;
 

@@ -3,8 +3,7 @@
 //! At most `count` passes in a window, so twice that can pass around a window's edge. Debt
 //! ends with its window.
 
-use chrono::{DateTime, Datelike, Months, NaiveDate, NaiveTime};
-
+use super::calendar::next_billing_day;
 use super::{Count, MAX_SPENT};
 use crate::clock::{FOREVER, SECOND};
 use crate::quota::{Alignment, Rate, Shape};
@@ -89,20 +88,15 @@ fn end_of_window(rate: &Rate, now: u64) -> u64 {
             now + rate.period - local.rem_euclid(rate.period.into()) as u64
         }
         Shape::Window(Alignment::Month { offset, day }) => {
-            end_of_month(now, i64::from(offset) * 60, day).unwrap_or(FOREVER)
+            end_of_month(now, i64::from(offset) * 60, day)
         }
         _ => now + rate.period,
     }
 }
 
-fn end_of_month(now: u64, offset_seconds: i64, billing_day: u8) -> Option<u64> {
-    let today = DateTime::from_timestamp((now / SECOND) as i64 + offset_seconds, 0)?.date_naive();
-    // January has every billing day, and adding months to it clamps to a short month's last.
-    let january = NaiveDate::from_ymd_opt(today.year(), 1, billing_day.into())?;
-    let next = [today.month0(), today.month0() + 1]
-        .into_iter()
-        .filter_map(|months| january.checked_add_months(Months::new(months)))
-        .find(|start| *start > today)?;
-    let seconds = next.and_time(NaiveTime::MIN).and_utc().timestamp() - offset_seconds;
-    u64::try_from(seconds).ok()?.checked_mul(SECOND)
+fn end_of_month(now: u64, offset_seconds: i64, billing_day: u8) -> u64 {
+    const DAY: i64 = 86_400;
+    let today = ((now / SECOND) as i64 + offset_seconds).div_euclid(DAY);
+    let seconds = next_billing_day(today, billing_day) * DAY - offset_seconds;
+    (seconds as u64).saturating_mul(SECOND).min(FOREVER)
 }

@@ -231,8 +231,20 @@ pub(super) struct Offset(pub(super) i32);
 
 impl Spelled for Offset {
     fn read(text: &str) -> Result<Self, String> {
-        let offset = text.parse::<chrono::FixedOffset>().ok().filter(|_| text.len() <= 6);
-        offset.map(|offset| Self(offset.local_minus_utc() / 60)).ok_or_else(|| {
+        let minutes = || {
+            let (sign, rest) = text.split_at_checked(1).filter(|_| text.len() <= 6)?;
+            let digits = rest.replace([':', ' '], "");
+            let is_plain = digits.len() == 4 && digits.bytes().all(|byte| byte.is_ascii_digit());
+            let time: i32 = digits.parse().ok().filter(|_| is_plain)?;
+            let (hours, minutes) = (time / 100, time % 100);
+            let sign = match sign {
+                "+" => 1,
+                "-" => -1,
+                _ => return None,
+            };
+            (hours < 24 && minutes < 60).then_some(sign * (60 * hours + minutes))
+        };
+        minutes().map(Self).ok_or_else(|| {
             format!("{text:?} is not an offset; write it like \"+05:30\" or \"-08:00\"")
         })
     }

@@ -127,3 +127,24 @@ async fn the_cpu_counter_keeps_real_time() {
     }
     assert!(start.elapsed() >= ms(59));
 }
+
+#[test]
+fn months_end_as_chrono_says_on_any_date() {
+    use chrono::{DateTime, Datelike, Days};
+    let mut rng = fastrand::Rng::with_seed(3);
+    for _ in 0..3_000 {
+        let (now, billing_day) = (rng.u64(..9_000_000_000), rng.u8(1..=31));
+        let today = DateTime::from_timestamp(now as i64, 0).unwrap().date_naive();
+        let is_last = |day: &chrono::NaiveDate| (*day + Days::new(1)).day() == 1;
+        let is_billing_day = |day: &chrono::NaiveDate| {
+            day.day() == u32::from(billing_day)
+                || (is_last(day) && day.day() < u32::from(billing_day))
+        };
+        let days = today.iter_days().skip(1).position(|day| is_billing_day(&day)).unwrap() as u64;
+
+        let (limiter, clock) = manual(Quota::per_month(1).billing_day(billing_day));
+        clock.advance(secs(now));
+        let expected = secs((days + 1) * 86_400 - now % 86_400);
+        assert_eq!(limiter.check(&()).reset_after(), expected, "{today}, day {billing_day}");
+    }
+}

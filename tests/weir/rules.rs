@@ -56,6 +56,17 @@ fn quotas_are_read_as_people_write_them() {
 }
 
 #[test]
+fn offsets_are_read_with_or_without_a_colon() {
+    let read = |offset| rate(&format!("quota = '1/day'\nutc_offset = '{offset}'")).parse::<Rules>();
+    for (written, understood) in [("+05:30", "+05:30"), ("-0800", "-08:00"), ("+01 00", "+01:00")] {
+        assert!(read(written).unwrap().to_string().contains(understood), "{written}");
+    }
+    for written in ["5", "+5:30", "05:30", "+24:00", "+01:60", "+-130", "\u{2212}0800"] {
+        assert_names(read(written), "is not an offset");
+    }
+}
+
+#[test]
 fn a_mistake_names_its_line_its_key_and_the_fix() {
     for (text, words) in [
         (
