@@ -14,6 +14,10 @@ use crate::observe::Outcome;
 use crate::protocol::{as_http, grpc};
 use crate::rejection::{Origin, Rejection};
 
+/// What hyper-util's client, and so reqwest, says when it has made no connection. Its text is
+/// compared, because its type would bring in all of hyper. A test holds it to the real client.
+const HYPER_CONNECT_ERROR: &str = "client error (Connect)";
+
 /// Marks a request as safe to send twice. Insert it into the request's extensions, as for an RPC
 /// that only reads.
 #[derive(Clone, Copy, Debug)]
@@ -133,7 +137,7 @@ pub(super) fn ending_of_error<R: 'static>(head: &R, error: &(dyn Error + 'static
         if error.is::<tonic::ConnectError>() {
             return true;
         }
-        error.downcast_ref().is_some_and(hyper_util::client::legacy::Error::is_connect)
+        error.to_string() == HYPER_CONNECT_ERROR
             || error
                 .downcast_ref()
                 .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::ConnectionRefused)

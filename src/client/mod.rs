@@ -2,8 +2,7 @@
 //!
 //! ```
 //! # use tower_weir::client::{RetryLayer, ThrottleLayer};
-//! # use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-//! # let hyper_client = Client::builder(TokioExecutor::new()).build_http::<String>();
+//! # let hyper_client = ();
 //! let client = tower::ServiceBuilder::new()
 //!     .layer(RetryLayer::new())
 //!     .layer(ThrottleLayer::new())

@@ -331,6 +331,21 @@ async fn a_post_is_retried_if_it_never_connected_and_not_if_the_connection_broke
     assert_eq!(send(Method::POST).await, (2, 0));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_post_is_retried_whatever_kept_hypers_client_from_connecting() {
+    use hyper_util::rt::{TokioExecutor, TokioIo};
+    let tries = Arc::new(AtomicUsize::new(0));
+    let counted = tries.clone();
+    let connector = service_fn(move |_: http::Uri| {
+        counted.fetch_add(1, SeqCst);
+        std::future::ready(Err::<TokioIo<tokio::net::TcpStream>, _>("no such host"))
+    });
+    let client = hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector);
+    let request = Request::post("http://127.0.0.1").body(Body::empty()).unwrap();
+    exact().budget(1.0, 99).layer(client).oneshot(request).await.unwrap_err();
+    assert_eq!(tries.load(SeqCst), 4);
+}
+
 #[tokio::test]
 async fn a_tonic_channel_obeys_our_servers_pushback() {
     let layer = RateLimitLayer::new(Quota::new(1, ms(300)));
