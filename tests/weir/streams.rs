@@ -97,6 +97,7 @@ async fn one_layer_value_is_one_set_of_permits_however_axum_applies_it() {
     }
 }
 
+#[cfg(feature = "all")]
 #[tokio::test]
 async fn a_grpc_stream_holds_its_permit() {
     let layer = ConcurrencyLimitLayer::keyed(Key::peer_ip(), 1);
