@@ -55,3 +55,7 @@ pub(crate) fn or_panic<T>(built: Result<T, ConfigError>) -> T {
         Err(error) => panic!("{error}"),
     }
 }
+
+/// The error of a service that is not HTTP, or is outbound. It may hold a
+/// [`Rejection`](crate::Rejection).
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -31,47 +31,68 @@ macro_rules! opaque_debug {
     )+};
 }
 
-pub mod adaptive;
-mod algorithm;
 mod breaker;
 #[cfg(feature = "client")]
 pub mod client;
 mod clock;
 mod concurrency;
-mod decision;
 mod error;
-mod key_value;
-mod middleware;
-mod observe;
-mod policy;
+mod gate;
+mod http;
+mod key;
+mod limit_info;
+mod monitor;
+mod outcome;
 mod pressure;
-mod protocol;
+mod priority;
 mod quota;
 mod rate;
+#[cfg(feature = "redis")]
+mod redis;
 mod rejection;
 #[cfg(feature = "rules")]
 pub mod rules;
-mod store;
-mod sync;
-mod tag;
+mod util;
 
-pub use adaptive::breaker::BreakerState;
-pub use clock::{Clock, ManualClock};
-pub use concurrency::{ConcurrencyLimiter, ConcurrencyLimiterBuilder, Permit};
-pub use decision::{Decision, Priority};
-pub use error::ConfigError;
-pub use key_value::{KeyValue, KeyWriter};
-pub use middleware::{
-    Blocking, BlockingLayer, BoxError, Budget, Builder, CircuitBreakerLayer, Cloneable,
-    ConcurrencyLimit, ConcurrencyLimitLayer, Degraded, Fallback, FallbackLayer, Gated, Outbound,
-    PressureLayer, RateLimit, RateLimitLayer, ResponseFuture, UpgradePermit,
-};
-pub use observe::{Alert, Distribution, LimitSnapshot, Outcome, Snapshot, StoreSnapshot};
-pub use policy::{Key, Limit, Plans};
-pub use protocol::{ClientIp, QuotaHeaders, ResponseBody};
-pub use quota::{Algorithm, Quota};
-pub use rate::{LimitHandle, Meter, RateLimiter, RateLimiterBuilder, Reservation};
-pub use rejection::{Reason, Rejection};
-pub use store::StoreFailure;
+pub use crate::breaker::circuit::BreakerState;
+pub use crate::breaker::layer::CircuitBreakerLayer;
+pub use crate::clock::{Clock, ManualClock};
+pub use crate::concurrency::adaptive;
+pub use crate::concurrency::gate::UpgradePermit;
+pub use crate::concurrency::layer::{ConcurrencyLimit, ConcurrencyLimitLayer};
+pub use crate::concurrency::limiter::{ConcurrencyLimiter, ConcurrencyLimiterBuilder};
+pub use crate::concurrency::pool::Permit;
+pub use crate::error::{BoxError, ConfigError};
+pub use crate::gate::blocking::{Blocking, BlockingLayer};
+pub use crate::gate::body::ResponseBody;
+pub use crate::gate::builder::Builder;
+pub use crate::gate::cloneable::Cloneable;
+pub use crate::gate::common::Degraded;
+pub use crate::gate::fallback::{Fallback, FallbackLayer};
+pub use crate::gate::future::ResponseFuture;
+pub use crate::gate::outbound::Outbound;
+pub use crate::gate::service::Gated;
+pub use crate::http::quota_headers::QuotaHeaders;
+pub use crate::key::client_ip::ClientIp;
+pub use crate::key::key::Key;
+pub use crate::key::plans::Plans;
+pub use crate::key::value::{KeyValue, KeyWriter};
+pub use crate::monitor::alert::Alert;
+pub use crate::monitor::histogram::Distribution;
+pub use crate::monitor::snapshot::{LimitSnapshot, Snapshot};
+pub use crate::monitor::store::StoreSnapshot;
+pub use crate::outcome::Outcome;
+pub use crate::pressure::layer::PressureLayer;
+pub use crate::priority::Priority;
+pub use crate::quota::{Algorithm, Quota};
+pub use crate::rate::budget::Budget;
+pub use crate::rate::charge::StoreFailure;
+pub use crate::rate::decision::Decision;
+pub use crate::rate::handle::LimitHandle;
+pub use crate::rate::layer::{RateLimit, RateLimitLayer};
+pub use crate::rate::limit::Limit;
+pub use crate::rate::limiter::{RateLimiter, RateLimiterBuilder};
+pub use crate::rate::settlement::{Meter, Reservation};
 #[cfg(feature = "redis")]
-pub use store::redis::RedisStore;
+pub use crate::redis::store::RedisStore;
+pub use crate::rejection::{Reason, Rejection};

@@ -166,7 +166,7 @@ impl Quota {
         Self { count, burst: self.burst.map(scale), ..self }
     }
 
-    pub(crate) fn terms(&self) -> Result<Terms, ConfigError> {
+    pub(crate) fn terms(&self) -> Result<ResolvedQuota, ConfigError> {
         let algorithm = self.algorithm.unwrap_or(match self.calendar {
             Some(_) if !self.paced => Algorithm::FixedWindow,
             _ => Algorithm::TokenBucket,
@@ -189,7 +189,7 @@ impl Quota {
         let largest = self.burst.unwrap_or(self.count);
         let leaky = self.paced && shape == Shape::Bucket && self.burst.is_none();
         let capacity = if leaky { 1 } else { largest };
-        Ok(Terms {
+        Ok(ResolvedQuota {
             rate: Rate { count: self.count.max(1), period, capacity, shape },
             too_large: if self.count == 0 { 0 } else { largest + 1 },
             unlimited: self.unlimited,
@@ -241,7 +241,7 @@ impl Quota {
 
 /// A quota that has been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Terms {
+pub(crate) struct ResolvedQuota {
     pub(crate) rate: Rate,
     /// The smallest cost that can never fit: 0 for a quota of zero.
     pub(crate) too_large: u64,
@@ -250,7 +250,7 @@ pub(crate) struct Terms {
     pub(crate) max_queue: usize,
 }
 
-impl Terms {
+impl ResolvedQuota {
     pub(crate) fn is_zero(&self) -> bool {
         self.too_large == 0
     }

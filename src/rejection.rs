@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::tag::Tag;
+use crate::limit_info::LimitInfo;
 
 /// Why a request was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -102,7 +102,7 @@ impl Reason {
 /// to an axum response and to a tonic `Status`, so `?` works in a handler.
 #[derive(Clone, Debug)]
 pub struct Rejection {
-    pub(crate) tag: Arc<Tag>,
+    pub(crate) tag: Arc<LimitInfo>,
     reason: Reason,
     pub(crate) retry_after: Option<u64>,
     pub(crate) detail: Option<Arc<str>>,
@@ -119,7 +119,7 @@ pub(crate) enum Origin {
 }
 
 impl Rejection {
-    pub(crate) fn new(tag: &Arc<Tag>, reason: Reason, retry_after: Option<u64>) -> Self {
+    pub(crate) fn new(tag: &Arc<LimitInfo>, reason: Reason, retry_after: Option<u64>) -> Self {
         Self { tag: tag.clone(), reason, retry_after, detail: None, origin: Origin::Caller }
     }
 

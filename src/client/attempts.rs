@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use tower_service::Service;
 
-use super::Backoff;
+use super::backoff::Backoff;
 use super::budget::RetryBudget;
-use super::exchange::{self, Ending, Exchange, Fate};
+use super::exchange;
+use super::exchange::{AttemptResult, Exchange, Fate};
 use super::hints::Hint;
-use crate::BoxError;
 use crate::clock::{Clock, SECOND, nanos};
-use crate::policy::Reader;
+use crate::error::BoxError;
+use crate::key::key::Reader;
 
 /// An attempt's time-out, or the deadline for all of them, has passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,13 +28,13 @@ impl std::fmt::Display for TimedOut {
 
 impl std::error::Error for TimedOut {}
 
-pub(super) struct Policy<R> {
-    pub(super) settings: Settings,
+pub(super) struct RetryPolicy<R> {
+    pub(super) settings: RetrySettings,
     pub(super) idempotent: Option<Reader<R, bool>>,
 }
 
 #[derive(Clone)]
-pub(super) struct Settings {
+pub(super) struct RetrySettings {
     pub(super) max_attempts: u32,
     pub(super) backoff: Backoff,
     pub(super) max_wait: u64,
@@ -44,10 +45,10 @@ pub(super) struct Settings {
     pub(super) clock: Clock,
 }
 
-impl<R: 'static> Policy<R> {
+impl<R: 'static> RetryPolicy<R> {
     /// How long to wait before trying again, if that is allowed and leaves some of `time_left`.
-    fn pause(&self, head: &R, ending: Ending, failure: u32, time_left: u64) -> Option<u64> {
-        let Settings { max_attempts, backoff, max_wait, .. } = &self.settings;
+    fn pause(&self, head: &R, ending: AttemptResult, failure: u32, time_left: u64) -> Option<u64> {
+        let RetrySettings { max_attempts, backoff, max_wait, .. } = &self.settings;
         let is_safe =
             || exchange::is_idempotent(head) || self.idempotent.as_ref().is_some_and(|is| is(head));
         if failure + 1 >= *max_attempts
@@ -78,7 +79,7 @@ impl<R: 'static> Policy<R> {
         S: Service<Req, Error: Into<BoxError>>,
         R: Exchange<Req, S::Response>,
     {
-        let Settings { attempt_timeout, budget, clock, .. } = &self.settings;
+        let RetrySettings { attempt_timeout, budget, clock, .. } = &self.settings;
         let (head, original) = R::keep(request, self.settings.buffer_limit);
         let (host, own_deadline, mut now) =
             (exchange::host(&head), exchange::own_deadline(&head), clock.now());

@@ -2,10 +2,10 @@
 //!
 //! tower's `TpsBudget` cannot go below one retry a second, which would double a quiet client's load.
 
-use super::MAX_HOSTS;
+use super::host::MAX_HOSTS;
 use crate::clock::SECOND;
 use crate::error::or_panic;
-use crate::store::table::{Appraiser, Table, Worth};
+use crate::util::table::sharded::{EvictionPolicy, EvictionRank, Table};
 
 /// Requests count for the last ten seconds and retries for eleven, as the newest is only begun.
 const SECONDS: usize = 11;
@@ -24,9 +24,9 @@ struct Recent {
     counts: [(u32, u32); SECONDS],
 }
 
-impl Appraiser<Recent> for RetryBudget {
-    fn worth(&self, recent: &Recent, now: u64) -> Worth {
-        Worth::until((recent.second + SECONDS as u64) * SECOND, now)
+impl EvictionPolicy<Recent> for RetryBudget {
+    fn worth(&self, recent: &Recent, now: u64) -> EvictionRank {
+        EvictionRank::until((recent.second + SECONDS as u64) * SECOND, now)
     }
 }
 

@@ -7,11 +7,13 @@ use http::request::Parts;
 use http::{HeaderValue, Request, Response, StatusCode};
 
 use super::hints::{Hint, hint};
-use super::{Replayable, host_of};
-use crate::adaptive::Signal;
+use super::host::host_of;
+use super::replay::Replayable;
 use crate::clock::MILLISECOND;
-use crate::observe::Outcome;
-use crate::protocol::{as_http, grpc};
+use crate::concurrency::adaptive::controller::Signal;
+use crate::http::grpc;
+use crate::http::head::as_http;
+use crate::outcome::Outcome;
 use crate::rejection::{Origin, Rejection};
 
 /// What hyper-util's client, and so reqwest, says when it has made no connection. Its text is
@@ -25,7 +27,7 @@ pub struct Idempotent;
 
 /// What became of an attempt.
 #[derive(Clone, Copy, Debug)]
-pub struct Ending {
+pub struct AttemptResult {
     pub(super) fate: Fate,
     pub(super) hint: Option<Hint>,
 }
@@ -51,7 +53,7 @@ pub trait Exchange<Req, Res>: Sized + Send + 'static {
     /// Tells the server how much of the caller's own deadline is left.
     fn set_time_left(_request: &mut Req, _left: u64) {}
 
-    fn ending(response: &Res, now: impl FnOnce() -> u64) -> Ending;
+    fn ending(response: &Res, now: impl FnOnce() -> u64) -> AttemptResult;
 }
 
 impl<B: Replayable, ResBody> Exchange<Request<B>, Response<ResBody>> for Parts {
@@ -75,18 +77,18 @@ impl<B: Replayable, ResBody> Exchange<Request<B>, Response<ResBody>> for Parts {
         }
     }
 
-    fn ending(response: &Response<ResBody>, now: impl FnOnce() -> u64) -> Ending {
+    fn ending(response: &Response<ResBody>, now: impl FnOnce() -> u64) -> AttemptResult {
         let (status, headers) = (response.status(), response.headers());
         let code = grpc::status(headers).filter(|_| status == StatusCode::OK);
         let outcome = code.map_or(Outcome::Http(status), Outcome::Grpc);
         if outcome.signal() != Signal::Overload || matches!(status.as_u16(), 501 | 505) {
-            return Ending { fate: Fate::Final, hint: None };
+            return AttemptResult { fate: Fate::Final, hint: None };
         }
         // Without a hint, RESOURCE_EXHAUSTED may be a handler's, or a reply that was too large.
         let hint = hint(headers, now());
         let is_refused = status == StatusCode::TOO_MANY_REQUESTS
             || (code == Some(grpc::RESOURCE_EXHAUSTED) && hint.is_some());
-        Ending { fate: if is_refused { Fate::Refused } else { Fate::Unknown }, hint }
+        AttemptResult { fate: if is_refused { Fate::Refused } else { Fate::Unknown }, hint }
     }
 }
 
@@ -101,8 +103,8 @@ impl<R: Clone + Send + 'static, Res> Exchange<R, Res> for R {
         Some(self.clone())
     }
 
-    fn ending(_: &Res, _: impl FnOnce() -> u64) -> Ending {
-        Ending { fate: Fate::Final, hint: None }
+    fn ending(_: &Res, _: impl FnOnce() -> u64) -> AttemptResult {
+        AttemptResult { fate: Fate::Final, hint: None }
     }
 }
 
@@ -122,12 +124,15 @@ pub(super) fn is_idempotent<R: 'static>(head: &R) -> bool {
     })
 }
 
-pub(super) fn ending_of_error<R: 'static>(head: &R, error: &(dyn Error + 'static)) -> Ending {
+pub(super) fn ending_of_error<R: 'static>(
+    head: &R,
+    error: &(dyn Error + 'static),
+) -> AttemptResult {
     // One that a service passes up from inside its own work may come after that work's effects.
     if let Some(rejection) =
         error.downcast_ref::<Rejection>().filter(|rejection| rejection.origin == Origin::Layer)
     {
-        return Ending {
+        return AttemptResult {
             fate: Fate::Refused,
             hint: Some(rejection.retry_after.map_or(Hint::Never, Hint::After)),
         };
@@ -145,5 +150,5 @@ pub(super) fn ending_of_error<R: 'static>(head: &R, error: &(dyn Error + 'static
     // Another kind of service may fail to connect to something after it has had its effects.
     let never_sent = as_http(head).is_some()
         && std::iter::successors(Some(error), |error| (*error).source()).any(is_unconnected);
-    Ending { fate: if never_sent { Fate::NeverSent } else { Fate::Unknown }, hint: None }
+    AttemptResult { fate: if never_sent { Fate::NeverSent } else { Fate::Unknown }, hint: None }
 }

@@ -7,8 +7,8 @@ use http::{HeaderMap, HeaderName};
 use sfv::{List, ListEntry, Parser};
 
 use crate::clock::{FOREVER, MILLISECOND, SECOND, nanos};
-use crate::protocol::grpc;
-use crate::protocol::quota_headers::{LEGACY_REMAINING, LEGACY_RESET, POLICY, RATELIMIT};
+use crate::http::grpc;
+use crate::http::quota_headers::{LEGACY_REMAINING, LEGACY_RESET, POLICY, RATELIMIT};
 
 /// Longer headers are not read.
 const MAX_BYTES: usize = 4_096;

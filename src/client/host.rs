@@ -2,7 +2,9 @@
 
 use super::hints::Allowance;
 use crate::clock::{MILLISECOND, SECOND};
-use crate::store::memory::TIMER_SLACK;
+use crate::key::upstream::Upstream;
+use crate::key::value::fingerprint;
+use crate::rate::memory::queue::TIMER_SLACK;
 
 /// Until a host has answered once, further requests wait for that answer, but only this long.
 const FIRST_ANSWER: u64 = 250 * MILLISECOND;
@@ -91,4 +93,11 @@ impl Pace {
             (self.held_until, self.spare) = (self.held_until.max(now + wait.min(MAX_HOLD)), 0);
         }
     }
+}
+
+/// Budgets and paces are kept for this many hosts.
+pub(super) const MAX_HOSTS: usize = 100_000;
+
+pub(super) fn host_of(uri: &http::Uri) -> u64 {
+    fingerprint(&Upstream(uri))
 }

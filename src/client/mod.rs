@@ -25,13 +25,3 @@ pub use exchange::Idempotent;
 pub use replay::{ReplayBody, Replayable};
 pub use retry::{Retry, RetryLayer};
 pub use throttle::ThrottleLayer;
-
-use crate::key_value::fingerprint;
-use crate::protocol::Upstream;
-
-/// Budgets and paces are kept for this many hosts.
-const MAX_HOSTS: usize = 100_000;
-
-fn host_of(uri: &http::Uri) -> u64 {
-    fingerprint(&Upstream(uri))
-}

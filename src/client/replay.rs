@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::{BoxBody, UnsyncBoxBody};
 use http_body_util::{BodyExt, Empty, Full};
 
-use crate::BoxError;
+use crate::error::BoxError;
 
 /// What a kept frame costs beside its bytes, so that tiny frames cannot take unbounded memory.
 const FRAME_OVERHEAD: usize = size_of::<Bytes>();

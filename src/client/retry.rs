@@ -10,12 +10,12 @@ use http::request::Parts;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::Backoff;
-use super::attempts::{Policy, Settings};
+use super::attempts::{RetryPolicy, RetrySettings};
+use super::backoff::Backoff;
 use super::budget::RetryBudget;
 use super::exchange::Exchange;
-use crate::BoxError;
 use crate::clock::{Clock, SECOND, nanos};
+use crate::error::BoxError;
 
 /// Sends a request again when that is safe, no sooner than the server says.
 ///
@@ -25,12 +25,12 @@ use crate::clock::{Clock, SECOND, nanos};
 ///
 /// When it gives up, the caller gets the last response or error.
 #[must_use]
-pub struct RetryLayer<R = Parts>(Arc<Policy<R>>);
+pub struct RetryLayer<R = Parts>(Arc<RetryPolicy<R>>);
 
 /// The service that a [`RetryLayer`] makes.
 pub struct Retry<S, R = Parts> {
     inner: S,
-    policy: Arc<Policy<R>>,
+    policy: Arc<RetryPolicy<R>>,
 }
 
 impl Default for RetryLayer {
@@ -48,7 +48,7 @@ impl RetryLayer {
     /// For a service whose requests are `R`, which must be `Clone`. A layer's
     /// [`Rejection`](crate::Rejection) counts as a refusal, and other errors as unknown outcomes.
     pub fn new_for<R>() -> RetryLayer<R> {
-        let settings = Settings {
+        let settings = RetrySettings {
             max_attempts: 4,
             backoff: Backoff::default(),
             max_wait: 30 * SECOND,
@@ -58,15 +58,15 @@ impl RetryLayer {
             budget: RetryBudget::new(0.1, 1).into(),
             clock: Clock::default(),
         };
-        RetryLayer(Policy { settings, idempotent: None }.into())
+        RetryLayer(RetryPolicy { settings, idempotent: None }.into())
     }
 }
 
 impl<R> RetryLayer<R> {
-    fn with(self, change: impl FnOnce(&mut Settings)) -> Self {
+    fn with(self, change: impl FnOnce(&mut RetrySettings)) -> Self {
         let mut settings = self.0.settings.clone();
         change(&mut settings);
-        Self(Policy { settings, idempotent: self.0.idempotent.clone() }.into())
+        Self(RetryPolicy { settings, idempotent: self.0.idempotent.clone() }.into())
     }
 
     /// How often a request is sent at most, the first time included; 4 by default.
@@ -115,8 +115,11 @@ impl<R> RetryLayer<R> {
     /// Also takes the requests for which this is true as safe to send twice.
     pub fn idempotent(self, is_idempotent: impl Fn(&R) -> bool + Send + Sync + 'static) -> Self {
         Self(
-            Policy { settings: self.0.settings.clone(), idempotent: Some(Arc::new(is_idempotent)) }
-                .into(),
+            RetryPolicy {
+                settings: self.0.settings.clone(),
+                idempotent: Some(Arc::new(is_idempotent)),
+            }
+            .into(),
         )
     }
 }

@@ -3,7 +3,8 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::request::Parts;
@@ -11,22 +12,24 @@ use tokio::sync::Notify;
 use tower_layer::Layer;
 
 use super::hints::{Hint, allowance, hint};
-use super::host::Pace;
-use super::{MAX_HOSTS, host_of};
-use crate::Gated;
+use super::host::{MAX_HOSTS, Pace, host_of};
 use crate::clock::{Clock, SECOND, nanos};
 use crate::error::{ConfigError, or_panic, require};
-use crate::middleware::builder::{Buildable, Builder};
-use crate::middleware::common::Common;
-use crate::middleware::gate::{Entry, Gate, Glance, Refusal, Ticket};
-use crate::middleware::transport::Client;
-use crate::observe::{LimitSnapshot, Outcome, Snapshot};
-use crate::protocol::{Hold, Reply, grpc};
+use crate::gate::body::BodyGuard;
+use crate::gate::builder::{Buildable, Builder};
+use crate::gate::common::Common;
+use crate::gate::gate::{Entry, Gate, Glance, Refusal, Ticket};
+use crate::gate::service::Gated;
+use crate::gate::transport::Client;
+use crate::http::grpc;
+use crate::http::response_head::ResponseHead;
+use crate::limit_info::LimitInfo;
+use crate::monitor::snapshot::{LimitSnapshot, Snapshot};
+use crate::outcome::Outcome;
+use crate::rate::charge::Site;
 use crate::rejection::{Reason, Rejection};
-use crate::store::Site;
-use crate::store::table::{Appraiser, Table, Worth};
-use crate::sync::Mutex;
-use crate::tag::Tag;
+use crate::util::sync::Mutex;
+use crate::util::table::sharded::{EvictionPolicy, EvictionRank, Table};
 
 const FORGOTTEN_AFTER: u64 = 600 * SECOND;
 
@@ -55,7 +58,7 @@ struct Hosts {
     table: Table<Option<Arc<Host>>>,
     settings: ThrottleSettings,
     waiting: AtomicUsize,
-    tag: Arc<Tag>,
+    tag: Arc<LimitInfo>,
     clock: Clock,
 }
 
@@ -68,12 +71,16 @@ struct Host {
     waiting: AtomicUsize,
 }
 
-impl Appraiser<Option<Arc<Host>>> for Hosts {
-    fn worth(&self, host: &Option<Arc<Host>>, now: u64) -> Worth {
-        let Some(host) = host else { return Worth::Expired };
+impl EvictionPolicy<Option<Arc<Host>>> for Hosts {
+    fn worth(&self, host: &Option<Arc<Host>>, now: u64) -> EvictionRank {
+        let Some(host) = host else { return EvictionRank::Expired };
         let pace = host.pace.lock();
         let expires_at = pace.held_until.max(pace.used_at + FORGOTTEN_AFTER);
-        if Arc::strong_count(host) > 1 { Worth::Pinned } else { Worth::until(expires_at, now) }
+        if Arc::strong_count(host) > 1 {
+            EvictionRank::Pinned
+        } else {
+            EvictionRank::until(expires_at, now)
+        }
     }
 }
 
@@ -122,7 +129,7 @@ impl Buildable for ThrottleLayer {
             "a throttle's queue needs a length and a wait above zero",
         )?;
         require(site.store.is_none(), "a throttle is kept in each process; remove the store")?;
-        let (table, tag) = (Table::new(MAX_HOSTS)?, Tag::new("throttle", true));
+        let (table, tag) = (Table::new(MAX_HOSTS)?, LimitInfo::new("throttle", true));
         let hosts = Arc::new(Hosts { table, settings, waiting: 0.into(), tag, clock: site.clock });
         let described = hosts.clone();
         common.describe_with(move |snapshot| {
@@ -149,13 +156,13 @@ pub struct Sent {
 }
 
 /// A place in a host's queue.
-pub struct Place {
+pub struct HostWaiter {
     hosts: Arc<Hosts>,
     host: Arc<Host>,
     deadline: u64,
 }
 
-impl Drop for Place {
+impl Drop for HostWaiter {
     fn drop(&mut self) {
         self.host.waiting.fetch_sub(1, Relaxed);
         self.hosts.waiting.fetch_sub(1, Relaxed);
@@ -177,13 +184,13 @@ impl Gate for ThrottleLayer {
     type Transport = Client;
     type Ticket = Sent;
     type Pass = Infallible;
-    type Wait = Place;
+    type Wait = HostWaiter;
 
     fn common(&self) -> &Common<Parts> {
         &self.0.common
     }
 
-    fn enter(&self, head: &mut Parts, _: Option<Glance>) -> Entry<Sent, Place> {
+    fn enter(&self, head: &mut Parts, _: Option<Glance>) -> Entry<Sent, HostWaiter> {
         let (hosts, now) = (&self.0.hosts, self.0.hosts.clock.now());
         let host = || {
             hosts.table.edit(host_of(&head.uri), now, &**hosts, |host, _| {
@@ -212,10 +219,10 @@ impl Gate for ThrottleLayer {
         host.waiting.fetch_add(1, Relaxed);
         hosts.waiting.fetch_add(1, Relaxed);
         drop(pace);
-        Entry::Later(Place { hosts: hosts.clone(), host, deadline })
+        Entry::Later(HostWaiter { hosts: hosts.clone(), host, deadline })
     }
 
-    async fn wait(&self, place: Place, _: &mut Parts) -> Result<Sent, Refusal> {
+    async fn wait(&self, place: HostWaiter, _: &mut Parts) -> Result<Sent, Refusal> {
         let (Hosts { clock, .. }, host) = (&*place.hosts, &place.host);
         let turn = async {
             let _first = host.turnstile.lock().await;
@@ -237,7 +244,7 @@ impl Gate for ThrottleLayer {
 impl Ticket for Sent {
     fn finish(self, _: Outcome) {}
 
-    fn hold(mut self, reply: &Reply<'_>) -> Hold {
+    fn hold(mut self, reply: &ResponseHead<'_>) -> BodyGuard {
         if let Some(host) = self.host.take() {
             let now = self.clock.now();
             let is_turned_away = matches!(reply.status.as_u16(), 429 | 503)
@@ -253,7 +260,7 @@ impl Ticket for Sent {
             host.pace.lock().learn(allowance, hold, now);
             host.has_learnt.notify_waiters();
         }
-        Hold::default()
+        BodyGuard::default()
     }
 }
 
@@ -266,4 +273,4 @@ impl Drop for Sent {
     }
 }
 
-opaque_debug!(ThrottleLayer, Sent, Place);
+opaque_debug!(ThrottleLayer, Sent, HostWaiter);

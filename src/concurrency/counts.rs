@@ -1,12 +1,11 @@
 //! What is in flight: one atomic word for the total, and the keyed table for each key.
 
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::decision::Priority;
 use crate::error::ConfigError;
-use crate::store::table::{Appraiser, DEFAULT_MAX_KEYS, Table, Worth};
-use crate::sync::AtomicU64;
+use crate::priority::Priority;
+use crate::util::table::sharded::{DEFAULT_MAX_KEYS, EvictionPolicy, EvictionRank, Table};
 
 /// The word holds the weight in flight in its low half, then this flag, then a count of takes.
 /// As the flag shares the word, a release either sees a new waiter or is seen by it.
@@ -55,9 +54,9 @@ pub(super) struct Counts {
 /// A key is in the table only while it has something in flight.
 struct InFlight;
 
-impl Appraiser<u32> for InFlight {
-    fn worth(&self, _: &u32, _: u64) -> Worth {
-        Worth::Pinned
+impl EvictionPolicy<u32> for InFlight {
+    fn worth(&self, _: &u32, _: u64) -> EvictionRank {
+        EvictionRank::Pinned
     }
 }
 

@@ -5,15 +5,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::counts::{Claim, Counts, KeyLimit};
-use super::{Acquired, Permit, Pool, QueueBounds};
+use super::pool::{Acquired, Permit, Pool};
+use super::queue::QueueBounds;
 use crate::clock::{Clock, nanos};
-use crate::decision::Priority;
 use crate::error::{ConfigError, check_name, or_panic, require};
-use crate::key_value::{KeyValue, fingerprint};
-use crate::observe::LimitSnapshot;
+use crate::key::value::{KeyValue, fingerprint};
+use crate::limit_info::LimitInfo;
+use crate::monitor::snapshot::LimitSnapshot;
+use crate::priority::Priority;
 use crate::rejection::Rejection;
-use crate::sync::Mutex;
-use crate::tag::Tag;
+use crate::util::sync::Mutex;
 
 const UNLIMITED: u32 = u32::MAX;
 /// Nodes are numbered in 32 bits, and each waiter may need three.
@@ -85,14 +86,14 @@ impl ConcurrencyLimiterBuilder {
     pub fn build(self) -> Result<ConcurrencyLimiter, ConfigError> {
         self.check().map_err(|error| error.in_limit(&self.name))?;
         let tags = [
-            Tag::new(&self.name, self.has_many_pools),
-            Tag::new(&format!("{}-per-key", self.name), true),
+            LimitInfo::new(&self.name, self.has_many_pools),
+            LimitInfo::new(&format!("{}-per-key", self.name), true),
         ];
         let (plans, shadowed) = (self.plans.iter().map(|plan| plan.0).collect(), self.shadowed);
         Ok(ConcurrencyLimiter { pool: self.build_pool(tags)?, plans, shadowed })
     }
 
-    pub(super) fn build_pool(self, tags: [Arc<Tag>; 2]) -> Result<Arc<Pool>, ConfigError> {
+    pub(super) fn build_pool(self, tags: [Arc<LimitInfo>; 2]) -> Result<Arc<Pool>, ConfigError> {
         let Self { limit, key_limit, plans, shadowed, bounds, clock, .. } = self;
         let key_limits: Vec<u32> =
             key_limit.into_iter().chain(plans.iter().map(|plan| plan.1)).collect();

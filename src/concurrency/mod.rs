@@ -1,21 +1,16 @@
-//! Concurrency limiters: they count what is in flight, queue the rest, and hand out permits.
+//! Concurrency limits: they count what is in flight, queue the rest, and hand out permits.
 
-mod counts;
-mod lanes;
-mod limiter;
+pub mod adaptive;
+pub(crate) mod adaptive_pool;
+pub(crate) mod counts;
+pub(crate) mod fair_queue;
+pub(crate) mod gate;
+pub(crate) mod layer;
+pub(crate) mod limiter;
 #[cfg(test)]
-mod model_tests;
-mod pool;
-mod queue;
-
-pub(crate) use counts::{Claim, KeyLimit};
-pub use limiter::{ConcurrencyLimiter, ConcurrencyLimiterBuilder};
-pub use pool::Permit;
-pub(crate) use pool::{Acquired, Pool};
-pub(crate) use queue::QueueBounds;
+pub(crate) mod model_tests;
+pub(crate) mod pool;
+pub(crate) mod queue;
 #[cfg(feature = "redis")]
-mod shared;
-#[cfg(feature = "redis")]
-pub(crate) use shared::SharedPool;
-mod adaptive;
-pub(crate) use adaptive::{AdaptivePool, AdaptivePools, MakeController};
+pub(crate) mod redis;
+pub(crate) mod ticket;

@@ -7,9 +7,6 @@ use loom::future::block_on;
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
 
-use super::{Acquired, Claim, ConcurrencyLimiter, Permit, QueueBounds};
-use crate::ManualClock;
-
 fn model(limit: u32, key_limit: Option<u32>, scenario: fn(&ConcurrencyLimiter)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);

@@ -3,16 +3,17 @@
 use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::task::Poll;
 
 use super::counts::{Blocked, Claim, Counts};
-use super::queue::{Answer, Desk, Queue, QueueBounds};
+use super::queue::{LockedQueue, Queue, QueueBounds, WaitResult};
 use crate::clock::{Alarm, Clock, FOREVER, MILLISECOND, SECOND};
+use crate::limit_info::LimitInfo;
 use crate::rejection::{Origin, Reason, Rejection};
-use crate::store::list::NodeId;
-use crate::sync::{Mutex, Wakeups};
-use crate::tag::Tag;
+use crate::util::list::NodeId;
+use crate::util::sync::{Mutex, Wakeups};
 
 /// Permits that come back faster than this are timed only one in [`TIMED_ONE_IN`], as reading
 /// the clock would cost more than the rest of the work.
@@ -31,7 +32,7 @@ pub(crate) struct Pool {
     pub(super) bounds: Mutex<QueueBounds>,
     pub(crate) clock: Clock,
     /// Of the total limit and of the limit for each key.
-    pub(crate) tags: [Arc<Tag>; 2],
+    pub(crate) tags: [Arc<LimitInfo>; 2],
     /// The limit on the total as users set it. A controller may keep it lower.
     pub(super) ceiling: AtomicU32,
     /// A moving average of how long permits are held; 0 until one has come back.
@@ -55,11 +56,11 @@ pub struct Permit {
 pub(crate) enum Acquired {
     Now(Permit),
     Refused(Rejection),
-    Later(Queued),
+    Later(WaiterHandle),
 }
 
 /// A place in the queue. Dropping it gives back the place, or the permit it was handed.
-pub(crate) struct Queued {
+pub(crate) struct WaiterHandle {
     pool: Arc<Pool>,
     claim: Claim,
     id: Option<NodeId>,
@@ -110,7 +111,7 @@ impl Pool {
                 (id, deadline, desk.collect(id, None))
             });
             let Some(answer) = answer else {
-                return Acquired::Later(Queued {
+                return Acquired::Later(WaiterHandle {
                     pool: self.clone(),
                     claim,
                     id: Some(id),
@@ -122,7 +123,7 @@ impl Pool {
         self.conclude(&claim, answer).map_or_else(Acquired::Refused, Acquired::Now)
     }
 
-    fn conclude(self: &Arc<Self>, claim: &Claim, answer: Answer) -> Result<Permit, Rejection> {
+    fn conclude(self: &Arc<Self>, claim: &Claim, answer: WaitResult) -> Result<Permit, Rejection> {
         match answer {
             Ok(serial) => Ok(self.permit(claim, serial)),
             Err((reason, blocked)) => Err(self.rejection(claim, reason, blocked)),
@@ -161,10 +162,15 @@ impl Pool {
         Rejection::new(&self.tags[usize::from(blocked.by_key)], reason, retry_after)
     }
 
-    pub(super) fn at_desk<T>(&self, work: impl FnOnce(&mut Desk<'_>) -> T) -> T {
+    pub(super) fn at_desk<T>(&self, work: impl FnOnce(&mut LockedQueue<'_>) -> T) -> T {
         let (mut wakeups, now) = (Wakeups::default(), self.clock.now());
         let mut queue = self.queue.lock();
-        work(&mut Desk { queue: &mut queue, counts: &self.counts, wakeups: &mut wakeups, now })
+        work(&mut LockedQueue {
+            queue: &mut queue,
+            counts: &self.counts,
+            wakeups: &mut wakeups,
+            now,
+        })
     }
 
     #[inline]
@@ -235,7 +241,7 @@ impl fmt::Debug for Permit {
     }
 }
 
-impl Queued {
+impl WaiterHandle {
     pub(crate) async fn finish(mut self) -> Result<Permit, Rejection> {
         let Self { pool, claim, id: place, deadline } = &mut self;
         let mut alarm = Alarm::new(&pool.clock);
@@ -252,7 +258,7 @@ impl Queued {
     }
 }
 
-impl Drop for Queued {
+impl Drop for WaiterHandle {
     fn drop(&mut self) {
         if let Some(id) = self.id
             && let Some(Ok(_)) = self.pool.at_desk(|desk| desk.leave(id))

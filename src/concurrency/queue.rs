@@ -3,12 +3,12 @@
 use std::task::Waker;
 
 use super::counts::{Blocked, Claim, Counts};
-use super::lanes::{LaneKey, Lanes};
+use super::fair_queue::{FairQueue, LaneKey};
 use crate::clock::FOREVER;
-use crate::decision::Priority;
+use crate::priority::Priority;
 use crate::rejection::Reason;
-use crate::store::list::NodeId;
-use crate::sync::Wakeups;
+use crate::util::list::NodeId;
+use crate::util::sync::Wakeups;
 
 /// A queue that has emptied keeps its memory up to this many waiters.
 const WAITERS_KEPT: usize = 1_024;
@@ -29,20 +29,20 @@ impl QueueBounds {
 }
 
 /// A serial number, or why there is no permit.
-pub(super) type Answer = Result<u64, (Reason, Blocked)>;
+pub(super) type WaitResult = Result<u64, (Reason, Blocked)>;
 
 #[derive(Debug)]
 struct Waiter {
     claim: Claim,
     deadline: u64,
     waker: Option<Waker>,
-    answer: Option<Answer>,
+    answer: Option<WaitResult>,
     blocked: Blocked,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Queue {
-    lanes: Lanes<Waiter>,
+    lanes: FairQueue<Waiter>,
     /// When the backlog counts as standing, unless the queue empties first.
     stands_at: u64,
 }
@@ -52,7 +52,7 @@ fn lane(claim: &Claim) -> LaneKey {
 }
 
 /// Works on a queue at one instant, under its lock.
-pub(super) struct Desk<'a> {
+pub(super) struct LockedQueue<'a> {
     pub(super) queue: &'a mut Queue,
     pub(super) counts: &'a Counts,
     pub(super) wakeups: &'a mut Wakeups,
@@ -65,7 +65,7 @@ impl Queue {
     }
 }
 
-impl Desk<'_> {
+impl LockedQueue<'_> {
     /// Joins, and may be answered at once. Returns the waiter and its deadline.
     pub(super) fn join(
         &mut self,
@@ -132,7 +132,7 @@ impl Desk<'_> {
         self.answer(id, Err((reason, self.queue.lanes.waiters[id].blocked)));
     }
 
-    fn answer(&mut self, id: NodeId, answer: Answer) {
+    fn answer(&mut self, id: NodeId, answer: WaitResult) {
         let waiter = &mut self.queue.lanes.waiters[id];
         waiter.answer = Some(answer);
         self.wakeups.take(&mut waiter.waker);
@@ -162,7 +162,7 @@ impl Desk<'_> {
     }
 
     /// The waiter's answer if it has one, and then it is gone. Otherwise `waker` is kept.
-    pub(super) fn collect(&mut self, id: NodeId, waker: Option<&Waker>) -> Option<Answer> {
+    pub(super) fn collect(&mut self, id: NodeId, waker: Option<&Waker>) -> Option<WaitResult> {
         let waiter = &mut self.queue.lanes.waiters[id];
         if waiter.answer.is_none() {
             waiter.waker = waker.cloned();
@@ -171,13 +171,13 @@ impl Desk<'_> {
         let answer = self.queue.lanes.waiters.remove(id).answer;
         let waiters = &self.queue.lanes.waiters;
         if waiters.is_empty() && waiters.capacity() > WAITERS_KEPT {
-            self.queue.lanes = Lanes::default();
+            self.queue.lanes = FairQueue::default();
         }
         answer
     }
 
     /// Leaves now, with whatever answer the waiter has been given, or else as timed out.
-    pub(super) fn leave(&mut self, id: NodeId) -> Option<Answer> {
+    pub(super) fn leave(&mut self, id: NodeId) -> Option<WaitResult> {
         let waiter = &mut self.queue.lanes.waiters[id];
         waiter.waker = None;
         if waiter.answer.is_none() {

@@ -1,14 +1,15 @@
 //! Sheds while the CPU is busy and latency has risen with it.
 
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::cpu_use::CpuAccount;
-use crate::adaptive::Signal;
 use crate::clock::SECOND;
-use crate::decision::Priority;
-use crate::observe::{Judge, Lap, Listener};
+use crate::concurrency::adaptive::controller::Signal;
+use crate::monitor::timer::{Classifier, Completion, Listener};
+use crate::priority::Priority;
 
 /// The share of the CPU in use, from 0 to 1.
 pub(crate) type CpuSource = Arc<dyn Fn() -> Option<f64> + Send + Sync>;
@@ -23,7 +24,7 @@ const LEVEL: u64 = 1_000;
 const MAX_LEVEL: u64 = 3 * LEVEL;
 
 pub(crate) struct CpuPressure {
-    judge: Judge,
+    judge: Classifier,
     max_use: f64,
     source: Option<CpuSource>,
     level: AtomicU64,
@@ -57,7 +58,7 @@ impl State {
 }
 
 impl CpuPressure {
-    pub(crate) fn new(judge: Judge, max_use: f64, source: Option<CpuSource>) -> Arc<Self> {
+    pub(crate) fn new(judge: Classifier, max_use: f64, source: Option<CpuSource>) -> Arc<Self> {
         let (level, next_look_at, served, arrivals, state) = Default::default();
         Arc::new(Self { judge, max_use, source, level, next_look_at, served, arrivals, state })
     }
@@ -133,11 +134,11 @@ fn level_for(arrivals: &[f64], wanted: f64) -> u64 {
 }
 
 impl Listener for CpuPressure {
-    fn judge(&self) -> &Judge {
+    fn judge(&self) -> &Classifier {
         &self.judge
     }
 
-    fn hear(&self, lap: Lap) {
+    fn hear(&self, lap: Completion) {
         let timed_out = lap.outcome.is_none() && lap.signal == Signal::Overload;
         if lap.signal == Signal::Served || timed_out {
             self.served[0].fetch_add(1, Relaxed);

@@ -6,10 +6,11 @@
 //! empties, the probe arrives, and admission resumes: the share that is shed finds itself.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::clock::{Clock, MILLISECOND, SECOND};
-use crate::decision::Priority;
+use crate::priority::Priority;
 
 pub(crate) const DEFAULT_MAX_DELAY: u64 = 10 * MILLISECOND;
 /// A single stall is not overload. Probes must be late this many times running, for this long.

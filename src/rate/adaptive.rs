@@ -2,26 +2,26 @@
 
 use std::sync::Arc;
 
-use super::Account;
-use crate::adaptive::quota::QuotaControl;
-use crate::observe::{Judge, Lap, Listener};
+use super::controller::QuotaControl;
+use super::state::LimitState;
+use crate::monitor::timer::{Classifier, Completion, Listener};
 use crate::quota::Quota;
-use crate::sync::Mutex;
+use crate::util::sync::Mutex;
 
 #[derive(Debug)]
 pub(crate) struct AdaptiveQuota {
-    account: Arc<Account>,
+    account: Arc<LimitState>,
     ceiling: Quota,
-    judge: Judge,
+    judge: Classifier,
     control: Mutex<QuotaControl>,
 }
 
 impl AdaptiveQuota {
     pub(crate) fn new(
-        account: &Arc<Account>,
+        account: &Arc<LimitState>,
         floor: u64,
         ceiling: Quota,
-        judge: Judge,
+        judge: Classifier,
     ) -> Arc<Self> {
         let rate = account.terms().rate;
         let control = Mutex::new(QuotaControl::new(floor, rate.count, rate.period));
@@ -30,11 +30,11 @@ impl AdaptiveQuota {
 }
 
 impl Listener for AdaptiveQuota {
-    fn judge(&self) -> &Judge {
+    fn judge(&self) -> &Classifier {
         &self.judge
     }
 
-    fn hear(&self, lap: Lap) {
+    fn hear(&self, lap: Completion) {
         let count = self.control.lock().on_sample(lap.signal, lap.latency(), lap.now);
         if let Some(Ok(terms)) = count.map(|count| self.ceiling.scaled_to(count).terms()) {
             self.account.replace(&self.account.quota, terms, lap.now);

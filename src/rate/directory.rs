@@ -4,12 +4,13 @@
 //! reference count, which would be a quarter of their cost and shared between all threads.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 
-use super::Stack;
+use super::set::LimitSet;
 
-static LISTED: RwLock<BTreeMap<u64, Weak<Stack>>> = RwLock::new(BTreeMap::new());
+static LISTED: RwLock<BTreeMap<u64, Weak<LimitSet>>> = RwLock::new(BTreeMap::new());
 
 /// Keeps a stack in the directory until it is dropped.
 #[derive(Debug)]
@@ -18,7 +19,7 @@ pub(crate) struct Listing {
 }
 
 impl Listing {
-    pub(crate) fn new(stack: &Arc<Stack>) -> Self {
+    pub(crate) fn new(stack: &Arc<LimitSet>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let number = NEXT.fetch_add(1, Relaxed);
         LISTED
@@ -29,7 +30,7 @@ impl Listing {
     }
 
     /// `None` once the layer is gone, when no request is left to use a refund.
-    pub(crate) fn find(number: u64) -> Option<Arc<Stack>> {
+    pub(crate) fn find(number: u64) -> Option<Arc<LimitSet>> {
         LISTED.read().unwrap_or_else(PoisonError::into_inner).get(&number)?.upgrade()
     }
 }

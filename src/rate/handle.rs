@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{Account, Current, Stack};
-use crate::algorithm::Standing;
-use crate::decision::Decision;
+use super::algorithm::counter::QuotaStatus;
+use super::charge::QuotaRef;
+use super::decision::Decision;
+use super::set::LimitSet;
+use super::state::{Current, LimitState};
 use crate::error::ConfigError;
-use crate::key_value::{KeyValue, fingerprint};
-use crate::observe::{LimitSnapshot, Snapshot};
+use crate::key::value::{KeyValue, fingerprint};
+use crate::monitor::snapshot::{LimitSnapshot, Snapshot};
 use crate::quota::Quota;
 use crate::rejection::Rejection;
-use crate::store::Under;
 
 /// Changes one limit's quotas while it runs, and reads or sets what a key has used.
 ///
@@ -19,21 +20,21 @@ use crate::store::Under;
 /// keys fail only if a shared store cannot be reached.
 #[derive(Clone, Debug)]
 pub struct LimitHandle {
-    stack: Arc<Stack>,
+    stack: Arc<LimitSet>,
     index: usize,
 }
 
 impl LimitHandle {
-    pub(crate) fn new(stack: &Arc<Stack>, index: usize) -> Self {
+    pub(crate) fn new(stack: &Arc<LimitSet>, index: usize) -> Self {
         Self { stack: stack.clone(), index }
     }
 
-    pub(crate) fn find(stack: &Arc<Stack>, name: &str) -> Option<Self> {
+    pub(crate) fn find(stack: &Arc<LimitSet>, name: &str) -> Option<Self> {
         let index = stack.accounts.iter().position(|account| &*account.tag.name == name)?;
         Some(Self::new(stack, index))
     }
 
-    fn account(&self) -> &Account {
+    fn account(&self) -> &LimitState {
         &self.stack.accounts[self.index]
     }
 
@@ -118,7 +119,7 @@ impl LimitHandle {
         }
     }
 
-    fn in_memory(&self) -> &Account {
+    fn in_memory(&self) -> &LimitState {
         self.stack.remote.as_ref().map_or(self.account(), |remote| remote.in_memory(self.index))
     }
 
@@ -126,8 +127,8 @@ impl LimitHandle {
         if self.account().tag.keyed { self.stack.key_writer().hash(key) } else { 0 }
     }
 
-    fn under(&self) -> Under {
-        Under { terms: self.account().terms(), unless_known: self.account().varies }
+    fn under(&self) -> QuotaRef {
+        QuotaRef { terms: self.account().terms(), unless_known: self.account().varies }
     }
 
     pub(super) fn peek_in_memory(&self, key: u64) -> Decision {
@@ -143,12 +144,12 @@ impl LimitHandle {
     }
 }
 
-fn peeked((standing, fits_at): (Standing, u64), now: u64) -> Decision {
+fn peeked((standing, fits_at): (QuotaStatus, u64), now: u64) -> Decision {
     let decision = Decision::at(standing, now);
     if standing.remaining > 0 { decision } else { decision.refused(fits_at, now) }
 }
 
-impl Stack {
+impl LimitSet {
     pub(crate) fn describe(self: &Arc<Self>, snapshot: &mut Snapshot) {
         snapshot
             .limits

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::{Account, LimitHandle, Stack};
+use super::charge::{Action, Charge, MaxWait, Verdict};
+use super::decision::Decision;
+use super::handle::LimitHandle;
+use super::memory::store::Bounds;
+use super::set::LimitSet;
+use super::state::LimitState;
 use crate::clock::{Clock, SECOND};
-use crate::decision::Decision;
 use crate::error::{ConfigError, or_panic};
-use crate::key_value::{KeyValue, fingerprint};
+use crate::key::value::{KeyValue, fingerprint};
+use crate::limit_info::LimitInfo;
 use crate::quota::Quota;
 use crate::rejection::Rejection;
-use crate::store::memory::Bounds;
-use crate::store::{Action, Charge, Patience, Verdict};
-use crate::tag::Tag;
 
 /// A keyed rate limit in memory, for whatever is not a tower request: a WebSocket message, a job.
 ///
@@ -29,8 +31,8 @@ use crate::tag::Tag;
 /// ```
 #[derive(Clone, Debug)]
 pub struct RateLimiter {
-    stack: Arc<Stack>,
-    account: Arc<Account>,
+    stack: Arc<LimitSet>,
+    account: Arc<LimitState>,
 }
 
 /// Sets up a [`RateLimiter`].
@@ -55,9 +57,13 @@ impl RateLimiterBuilder {
 
     /// Makes the limiter, or names the setting that cannot work.
     pub fn build(self) -> Result<RateLimiter, ConfigError> {
-        let account =
-            Arc::new(Account::new(Tag::new("default", true), self.quota.terms()?, self.bounds)?);
-        let stack = Stack { accounts: [account.clone()].into(), clock: self.clock, remote: None };
+        let account = Arc::new(LimitState::new(
+            LimitInfo::new("default", true),
+            self.quota.terms()?,
+            self.bounds,
+        )?);
+        let stack =
+            LimitSet { accounts: [account.clone()].into(), clock: self.clock, remote: None };
         Ok(RateLimiter { stack: stack.into(), account })
     }
 }
@@ -99,7 +105,7 @@ impl RateLimiter {
     fn check_in_full(&self, key: u64, cost: u64, now: u64) -> Decision {
         let Some(mut charge) = self.charge(key, cost) else { return Decision::UNLIMITED };
         let mut refused = None;
-        self.account.ledger.attempt(&mut charge, Patience::Exactly(0), now, |verdict| {
+        self.account.ledger.attempt(&mut charge, MaxWait::Exactly(0), now, |verdict| {
             let Verdict::Refuses { retry_at, .. } = verdict else { return Action::Charge };
             refused = Some(retry_at);
             Action::Refuse
@@ -142,7 +148,7 @@ impl RateLimiter {
             return Ok(Decision::UNLIMITED);
         };
         let terms = self.account.ledger.terms(&charge);
-        let patience = Patience::Exactly(match terms.max_wait {
+        let patience = MaxWait::Exactly(match terms.max_wait {
             0 => terms.rate.period.max(60 * SECOND),
             max_wait => max_wait,
         });

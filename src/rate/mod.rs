@@ -1,23 +1,24 @@
-//! Rate limiters: they decide, queue, and settle up afterwards.
+//! Rate limits: the layer, budgets and limiters, the algorithms, and their side of each store.
 
-mod account;
-mod adaptive;
-mod directory;
-mod handle;
-mod limiter;
-mod settlement;
+pub(crate) mod adaptive;
+pub(crate) mod algorithm;
+pub(crate) mod budget;
+pub(crate) mod charge;
+pub(crate) mod controller;
+pub(crate) mod decision;
+pub(crate) mod directory;
+pub(crate) mod gate;
+pub(crate) mod handle;
+pub(crate) mod layer;
+pub(crate) mod limit;
+pub(crate) mod limiter;
+pub(crate) mod memory;
+pub(crate) mod policy;
 #[cfg(feature = "redis")]
-mod shared;
-mod stack;
-mod waiting;
-
-pub(crate) use account::{Account, Current};
-pub(crate) use adaptive::AdaptiveQuota;
-pub(crate) use directory::Listing;
-pub use handle::LimitHandle;
-pub use limiter::{RateLimiter, RateLimiterBuilder};
-pub use settlement::{Meter, Reservation};
-#[cfg(feature = "redis")]
-pub(crate) use shared::{Shared, SharedLimit};
-pub(crate) use stack::{Charges, Remote, Stack, Step};
-pub(crate) use waiting::Waiting;
+pub(crate) mod redis;
+pub(crate) mod set;
+pub(crate) mod settlement;
+pub(crate) mod short_way;
+pub(crate) mod state;
+pub(crate) mod ticket;
+pub(crate) mod waiting;

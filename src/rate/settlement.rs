@@ -1,17 +1,19 @@
 //! Putting a charge right once the real cost is known.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Charges, Stack};
-use crate::decision::Decision;
-use crate::store::Charge;
-use crate::sync::Mutex;
+use super::charge::Charge;
+use super::decision::Decision;
+use super::set::{Charges, LimitSet};
+use super::state::LimitState;
+use crate::util::sync::Mutex;
 
 /// Quota that a [`Budget`](crate::Budget) has charged. Dropping it keeps the charge.
 #[derive(Debug)]
 pub struct Reservation {
-    pub(crate) stack: Arc<Stack>,
+    pub(crate) stack: Arc<LimitSet>,
     pub(crate) charges: Charges,
     pub(crate) decision: Decision,
 }
@@ -48,7 +50,7 @@ pub struct Meter(Arc<Readings>);
 
 #[derive(Debug)]
 struct Readings {
-    stack: Arc<Stack>,
+    stack: Arc<LimitSet>,
     /// The metered charges, each with what was reported for it.
     charges: Mutex<Vec<(Charge, Option<u64>)>>,
     /// The meter of a layer further out.
@@ -56,7 +58,7 @@ struct Readings {
 }
 
 impl Meter {
-    pub(crate) fn new(stack: &Arc<Stack>, charges: &[Charge], outer: Option<Meter>) -> Self {
+    pub(crate) fn new(stack: &Arc<LimitSet>, charges: &[Charge], outer: Option<Meter>) -> Self {
         let metered = charges.iter().filter(|charge| stack.account(charge).metered);
         let charges = Mutex::new(metered.map(|charge| (charge.clone(), None)).collect());
         Self(Arc::new(Readings { stack: stack.clone(), charges, outer }))
@@ -90,8 +92,7 @@ impl Meter {
 
 impl Readings {
     fn report(&self, limit: &str, amount: u64) -> bool {
-        let is_named =
-            |account: &Arc<super::Account>| account.metered && &*account.tag.name == limit;
+        let is_named = |account: &Arc<LimitState>| account.metered && &*account.tag.name == limit;
         let mut charges = self.charges.lock();
         if let Some((charge, reported)) =
             charges.iter_mut().find(|(charge, _)| is_named(self.stack.account(charge)))

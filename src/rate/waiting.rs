@@ -5,22 +5,22 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, ready};
 
-use super::stack::rejection;
-use super::{Charges, Stack, Step};
-use crate::algorithm::Standing;
+use super::algorithm::counter::QuotaStatus;
+use super::charge::{Charge, MaxWait, QuotaRef};
+use super::decision::Decision;
+use super::memory::queue::TIMER_SLACK;
+use super::memory::store::WaiterStatus;
+use super::set::{Charges, LimitSet, Step, rejection};
 use crate::clock::{Alarm, MILLISECOND};
-use crate::decision::Decision;
 use crate::rejection::{Reason, Rejection};
-use crate::store::list::NodeId;
-use crate::store::memory::{TIMER_SLACK, Turn};
-use crate::store::{Charge, Patience, Under};
+use crate::util::list::NodeId;
 
 /// A hiccup moves every turn back. It should not cost the last waiter its place.
 const OVERTIME: u64 = 100 * MILLISECOND;
 
 /// A place in one limit's line.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct QueuePosition {
     /// Which of the request's charges waits.
     pub(super) index: usize,
     pub(super) id: NodeId,
@@ -30,21 +30,21 @@ pub(crate) struct Place {
 }
 
 /// Dropping it before it has finished gives back the place and whatever was paid so far.
-pub(crate) struct Waiting<S: Borrow<Stack> = Arc<Stack>, C: BorrowMut<Charges> = Charges> {
+pub(crate) struct Waiting<S: Borrow<LimitSet> = Arc<LimitSet>, C: BorrowMut<Charges> = Charges> {
     stack: S,
     pub(crate) charges: C,
-    place: Option<Place>,
-    patience: Patience,
+    place: Option<QueuePosition>,
+    patience: MaxWait,
     pub(crate) arrived: u64,
     is_admitted: bool,
 }
 
-impl<S: Borrow<Stack>, C: BorrowMut<Charges>> Waiting<S, C> {
+impl<S: Borrow<LimitSet>, C: BorrowMut<Charges>> Waiting<S, C> {
     pub(crate) fn new(
         stack: S,
         charges: C,
-        place: Option<Place>,
-        patience: Patience,
+        place: Option<QueuePosition>,
+        patience: MaxWait,
         arrived: u64,
     ) -> Self {
         Self { stack, charges, place, patience, arrived, is_admitted: false }
@@ -63,7 +63,7 @@ impl<S: Borrow<Stack>, C: BorrowMut<Charges>> Waiting<S, C> {
             let charge = &mut charges[place.index];
             let Some(standing) = served else {
                 let account = stack.account(charge);
-                let under = Under::exactly(account.ledger.terms(charge));
+                let under = QuotaRef::exactly(account.ledger.terms(charge));
                 let (_, fits_at) = account.ledger.peek(charge.key, &under, now);
                 result = Err(rejection(account, Reason::TimedOut, fits_at, now));
                 break;
@@ -86,7 +86,7 @@ impl<S: Borrow<Stack>, C: BorrowMut<Charges>> Waiting<S, C> {
             return;
         }
         let (stack, charges) = (self.stack.borrow(), self.charges.borrow_mut());
-        if let Some(Place { index, id, .. }) = self.place.take() {
+        if let Some(QueuePosition { index, id, .. }) = self.place.take() {
             let charge = &charges[index];
             stack.account(charge).ledger.abandon(charge.key, id, stack.clock.now());
         }
@@ -98,7 +98,7 @@ impl<S: Borrow<Stack>, C: BorrowMut<Charges>> Waiting<S, C> {
     }
 }
 
-impl<S: Borrow<Stack>, C: BorrowMut<Charges>> Drop for Waiting<S, C> {
+impl<S: Borrow<LimitSet>, C: BorrowMut<Charges>> Drop for Waiting<S, C> {
     fn drop(&mut self) {
         self.give_back();
     }
@@ -111,7 +111,7 @@ pub(super) fn backstop(foreseen_turn: u64, now: u64) -> u64 {
 }
 
 /// Waits until the charge is served, or `None` if its time runs out.
-async fn turn(stack: &Stack, charge: &Charge, place: Place) -> Option<Standing> {
+async fn turn(stack: &LimitSet, charge: &Charge, place: QueuePosition) -> Option<QuotaStatus> {
     let ledger = &stack.account(charge).ledger;
     let deadline = place.deadline.saturating_add(OVERTIME);
     let mut alarm = Alarm::new(&stack.clock);
@@ -119,10 +119,10 @@ async fn turn(stack: &Stack, charge: &Charge, place: Place) -> Option<Standing> 
         loop {
             let now = stack.clock.now();
             let wake_at = match ledger.poll_turn(charge.key, place.id, now, cx.waker()) {
-                Turn::Served(standing) => return Poll::Ready(Some(standing)),
+                WaiterStatus::Served(standing) => return Poll::Ready(Some(standing)),
                 _ if now >= deadline => return Poll::Ready(None),
-                Turn::First { at } => at,
-                Turn::Behind => backstop(place.turn, now),
+                WaiterStatus::First { at } => at,
+                WaiterStatus::Behind => backstop(place.turn, now),
             };
             ready!(alarm.poll(wake_at.min(deadline), cx));
         }
@@ -130,12 +130,12 @@ async fn turn(stack: &Stack, charge: &Charge, place: Place) -> Option<Standing> 
     .await
 }
 
-impl Stack {
+impl LimitSet {
     /// Decides, and waits if need be.
     pub(crate) async fn acquire(
         &self,
         charges: &mut Charges,
-        patience: Patience,
+        patience: MaxWait,
     ) -> Result<Decision, Rejection> {
         let arrived = self.clock.now();
         let now = match self.decide(charges, patience, arrived) {

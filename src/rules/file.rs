@@ -7,8 +7,8 @@ use std::str::FromStr;
 
 use toml::de::{DeTable, DeValue};
 
-use super::Rules;
-use super::compile::{Compiled, Mistake};
+use super::compile::compiled::{Compiled, Mistake};
+use super::schema::Rules;
 use crate::error::ConfigError;
 
 const MAX_BYTES: usize = 1 << 20;

@@ -6,8 +6,8 @@ use super::paths::Pattern;
 use super::schema::Head;
 use super::values::{List, Spelled, Text};
 use crate::error::{ConfigError, require};
-use crate::policy::Key;
-use crate::protocol::ClientIp;
+use crate::key::client_ip::ClientIp;
+use crate::key::key::Key;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Source {

@@ -2,7 +2,8 @@
 
 use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -10,19 +11,22 @@ use arc_swap::ArcSwap;
 use http::request::Parts;
 use tower_layer::Layer;
 
-use super::compile::{Compiled, priority};
+use super::compile::compiled::{Compiled, priority};
+use super::file;
 use super::paths::Matches;
+use super::schema::Rules;
 use super::sequence::{AnyWait, Tickets};
-use super::{Rules, file};
+use crate::concurrency::gate::upgrade_permit;
 use crate::error::{ConfigError, require};
-use crate::middleware::builder::{Buildable, Builder};
-use crate::middleware::common::{Common, mark_degraded};
-use crate::middleware::gate::{Entry, Gate, Glance, Refusal, Ticket};
-use crate::middleware::{FallbackLayer, Gated, upgrade_permit};
-use crate::observe::Snapshot;
-use crate::protocol::outcome_of_refusal;
+use crate::gate::builder::{Buildable, Builder};
+use crate::gate::common::{Common, mark_degraded};
+use crate::gate::fallback::FallbackLayer;
+use crate::gate::gate::{Entry, Gate, Glance, Refusal, Ticket};
+use crate::gate::service::Gated;
+use crate::http::response_head::outcome_of_refusal;
+use crate::monitor::snapshot::Snapshot;
+use crate::rate::charge::Site;
 use crate::rejection::Origin;
-use crate::store::Site;
 
 /// A file must look the same twice, this far apart, before it is taken to be whole.
 const WATCH_EVERY: Duration = Duration::from_millis(250);

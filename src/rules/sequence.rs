@@ -8,9 +8,11 @@ use http::HeaderMap;
 use http::request::Parts;
 use smallvec::SmallVec;
 
-use crate::middleware::gate::{Entry, Gate, Refusal, Ticket};
-use crate::observe::{Outcome, Snapshot};
-use crate::protocol::{Hold, Reply};
+use crate::gate::body::BodyGuard;
+use crate::gate::gate::{Entry, Gate, Refusal, Ticket};
+use crate::http::response_head::ResponseHead;
+use crate::monitor::snapshot::Snapshot;
+use crate::outcome::Outcome;
 
 type Turn<'a> = Pin<Box<dyn Future<Output = Result<Box<dyn AnyTicket>, Refusal>> + Send + 'a>>;
 pub(super) type AnyWait = Box<dyn for<'a> FnOnce(&'a mut Parts) -> Turn<'a> + Send>;
@@ -29,7 +31,7 @@ pub(super) trait AnyTicket: Send + Sync {
 
     fn fail(self: Box<Self>, error: &(dyn Error + 'static));
 
-    fn hold(self: Box<Self>, reply: &Reply<'_>) -> Hold;
+    fn hold(self: Box<Self>, reply: &ResponseHead<'_>) -> BodyGuard;
 }
 
 impl<L: Gate<Head = Parts>> AnyGate for L {
@@ -64,7 +66,7 @@ impl<T: Ticket> AnyTicket for T {
         Ticket::fail(*self, error);
     }
 
-    fn hold(self: Box<Self>, reply: &Reply<'_>) -> Hold {
+    fn hold(self: Box<Self>, reply: &ResponseHead<'_>) -> BodyGuard {
         Ticket::hold(*self, reply)
     }
 }
@@ -93,12 +95,12 @@ impl Ticket for Tickets {
         self.all.into_iter().rev().for_each(|ticket| AnyTicket::finish(ticket, outcome));
     }
 
-    fn hold(self, reply: &Reply<'_>) -> Hold {
+    fn hold(self, reply: &ResponseHead<'_>) -> BodyGuard {
         self.all
             .into_iter()
             .rev()
             .map(|ticket| AnyTicket::hold(ticket, reply))
-            .fold(Hold::default(), Hold::and)
+            .fold(BodyGuard::default(), BodyGuard::and)
     }
 }
 

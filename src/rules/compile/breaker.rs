@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Compiled, set, when};
-use crate::adaptive::breaker::Thresholds;
+use super::compiled::{Compiled, set, when};
+use crate::breaker::circuit::Thresholds;
+use crate::breaker::layer::CircuitBreakerLayer;
 use crate::error::{ConfigError, require};
-use crate::middleware::{Builder, CircuitBreakerLayer};
+use crate::gate::builder::Builder;
 use crate::rules::schema::BreakerRule;
 
 impl Compiled {

@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
-use super::{Compiled, priority, set, when};
-use crate::adaptive::{Aimd, Bbr, Gradient};
+use super::compiled::{Compiled, priority, set, when};
+use crate::concurrency::adaptive::aimd::Aimd;
+use crate::concurrency::adaptive::bbr::controller::Bbr;
+use crate::concurrency::adaptive::gradient::Gradient;
+use crate::concurrency::layer::ConcurrencyLimitLayer;
 use crate::error::{ConfigError, require};
-use crate::middleware::{Builder, ConcurrencyLimitLayer};
-use crate::policy::Plans;
+use crate::gate::builder::Builder;
+use crate::key::plans::Plans;
 use crate::rules::keys::Source;
 use crate::rules::schema::{ConcurrencyRule, Controller, Queue};
 use crate::rules::values::{Size, Text};

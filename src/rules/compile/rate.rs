@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use http::request::Parts;
 
-use super::{Compiled, MAX_RULES_ON_A_PATH, Mistake, at, priority, set, when};
+use super::compiled::{Compiled, MAX_RULES_ON_A_PATH, Mistake, at, priority, set, when};
 use crate::error::{ConfigError, require};
-use crate::key_value::ABSENT_TEXT;
-use crate::middleware::RateLimitLayer;
-use crate::policy::{Limit, Plans};
-use crate::protocol::QuotaHeaders;
+use crate::http::quota_headers::QuotaHeaders;
+use crate::key::plans::Plans;
+use crate::key::value::ABSENT_TEXT;
 use crate::quota::{Algorithm, Quota};
+use crate::rate::layer::RateLimitLayer;
+use crate::rate::limit::Limit;
 use crate::rules::paths::Index;
-use crate::rules::schema::{self, Count, Headers, RateRule, Rules};
+use crate::rules::schema;
+use crate::rules::schema::{Count, Headers, RateRule, Rules};
 use crate::rules::values::Rate;
 
 impl RateRule {

@@ -1,11 +1,12 @@
 //! The `[client_ip]` and `[redis]` tables.
 
-use super::{Compiled, set};
+use super::compiled::{Compiled, set};
 use crate::clock::Clock;
 use crate::error::{ConfigError, require};
-use crate::protocol::ClientIp;
-use crate::rules::schema::{self, OnFailure, Rules};
-use crate::store::{Site, StoreFailure};
+use crate::key::client_ip::ClientIp;
+use crate::rate::charge::{Site, StoreFailure};
+use crate::rules::schema;
+use crate::rules::schema::{OnFailure, Rules};
 
 pub(super) fn client(table: Option<&schema::ClientIp>) -> Result<ClientIp, ConfigError> {
     let Some(table) = table else { return Ok(ClientIp::peer()) };

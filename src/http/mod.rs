@@ -1,0 +1,8 @@
+//! What HTTP and gRPC look like on the wire: paths, headers and answers.
+
+pub(crate) mod answer;
+pub(crate) mod grpc;
+pub(crate) mod grpc_web;
+pub(crate) mod head;
+pub(crate) mod quota_headers;
+pub(crate) mod response_head;

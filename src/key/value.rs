@@ -1,0 +1,324 @@
+//! What can be a key, and how it becomes a fingerprint.
+
+use std::borrow::Cow;
+use std::fmt::{Display, Write};
+use std::hash::{BuildHasher, Hasher};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::{Arc, LazyLock};
+
+use ahash::{AHasher, RandomState};
+use ipnet::IpNet;
+#[cfg(feature = "redis")]
+use sha2::{Digest, Sha256};
+
+/// Providers commonly give one customer a /56, inside which addresses are free to change.
+pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
+
+const MAX_SHOWN_BYTES: usize = 128;
+pub(crate) const ABSENT_TEXT: &str = "(none)";
+
+/// Callers choose the keys, so the hash has a secret that they cannot know.
+static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+/// A value that can be a key: text, bytes, integers, addresses, and tuples of these.
+///
+/// Equal values are one key whatever their Rust type: `7_u8` and `7_i64`, `&str` and `String`.
+/// An IPv4-mapped address is its IPv4 address, and an IPv6 address stands for its /56; an
+/// [`IpNet`] groups by any other prefix.
+///
+/// ```
+/// # use tower_weir::*;
+/// struct LimitState { region: String, id: u64 }
+///
+/// impl KeyValue for LimitState {
+///     fn write(&self, key: &mut KeyWriter) {
+///         (&self.region, self.id).write(key);
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "a key is text, bytes, an integer, an IP address, or a tuple of these; for a \
+            `SocketAddr` use `.ip()`, and for a `Uuid` use `.as_u128()`"
+)]
+pub trait KeyValue {
+    /// Writes the value's parts, in a fixed order.
+    fn write(&self, key: &mut KeyWriter);
+
+    /// Whether it stands for a request that lacks the key, as `None` does, alone or in a tuple.
+    fn is_absent(&self) -> bool {
+        false
+    }
+}
+
+/// Takes the parts of a [`KeyValue`]. Each goes in with its kind and length, so that
+/// `("ab", "c")` and `("a", "bc")` differ.
+#[derive(Clone)]
+pub struct KeyWriter(Sink);
+
+#[derive(Clone)]
+enum Sink {
+    Secret(AHasher),
+    /// For people to read.
+    Text(String),
+    /// The same in every process and release. `docs/redis.md` states the bytes.
+    #[cfg(feature = "redis")]
+    Stable(Box<Sha256>),
+}
+
+/// The numbers are part of the format in Redis.
+#[derive(Clone, Copy)]
+pub(crate) enum PartKind {
+    Bytes = 1,
+    Integer,
+    WideInteger,
+    Negative,
+    Ipv4,
+    Ipv6,
+    Absent,
+    Ambiguous,
+}
+
+impl KeyWriter {
+    #[inline(always)]
+    pub(crate) fn new() -> Self {
+        Self(Sink::Secret(SECRET.build_hasher()))
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn stable() -> Self {
+        Self(Sink::Stable(Box::default()))
+    }
+
+    pub(crate) fn text() -> Self {
+        Self(Sink::Text(String::new()))
+    }
+
+    pub(crate) fn into_text(self) -> Option<String> {
+        if let Sink::Text(text) = self.0 { Some(text) } else { None }
+    }
+
+    #[inline(always)]
+    pub(crate) fn show(&mut self, part: impl Display) {
+        if let Sink::Text(text) = &mut self.0 {
+            let _ = write!(text, "{}{part}", if text.is_empty() { "" } else { " " });
+        }
+    }
+
+    /// For keys that are, or are not, shared with other processes.
+    #[inline(always)]
+    pub(crate) fn for_store(is_shared: bool) -> Self {
+        match is_shared {
+            #[cfg(feature = "redis")]
+            true => Self::stable(),
+            _ => Self::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn block(&mut self, block: u128) {
+        match &mut self.0 {
+            Sink::Secret(hasher) => hasher.write_u128(block),
+            Sink::Text(_) => {}
+            #[cfg(feature = "redis")]
+            Sink::Stable(hasher) => hasher.update(block.to_be_bytes()),
+        }
+    }
+
+    #[inline(always)]
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.part(PartKind::Bytes, bytes.len() as u64);
+        match &mut self.0 {
+            Sink::Secret(hasher) => hasher.write(bytes),
+            Sink::Text(_) => self.show(
+                String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_SHOWN_BYTES)]).escape_debug(),
+            ),
+            #[cfg(feature = "redis")]
+            Sink::Stable(hasher) => hasher.update(bytes),
+        }
+    }
+
+    /// Writes one fixed-size block. What follows a block depends only on its kind and `value`.
+    #[inline(always)]
+    pub(crate) fn part(&mut self, kind: PartKind, value: u64) {
+        self.block((kind as u128) << 64 | u128::from(value));
+    }
+
+    #[inline(always)]
+    pub(crate) fn hash(mut self, value: &(impl KeyValue + ?Sized)) -> u64 {
+        value.write(&mut self);
+        self.finish()
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&mut self, address: IpAddr, ipv6_prefix: u8) {
+        match address.to_canonical() {
+            IpAddr::V4(address) => {
+                self.show(address);
+                self.part(PartKind::Ipv4, address.to_bits().into());
+            }
+            IpAddr::V6(address) => {
+                let host_bits = u128::MAX.checked_shr(ipv6_prefix.into()).unwrap_or(0);
+                self.show(format_args!(
+                    "{}/{ipv6_prefix}",
+                    Ipv6Addr::from_bits(address.to_bits() & !host_bits)
+                ));
+                self.part(PartKind::Ipv6, ipv6_prefix.into());
+                self.block(address.to_bits() & !host_bits);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish(self) -> u64 {
+        match self.0 {
+            Sink::Secret(hasher) => hasher.finish(),
+            Sink::Text(_) => 0,
+            #[cfg(feature = "redis")]
+            Sink::Stable(hasher) => bytes::Buf::get_u64(&mut &hasher.finalize()[..]),
+        }
+    }
+}
+
+/// The 64 bits that stand for a key in memory.
+#[inline(always)]
+pub(crate) fn fingerprint(value: &(impl KeyValue + ?Sized)) -> u64 {
+    KeyWriter::new().hash(value)
+}
+
+impl KeyValue for [u8] {
+    #[inline(always)]
+    fn write(&self, key: &mut KeyWriter) {
+        key.bytes(self);
+    }
+}
+
+impl<const N: usize> KeyValue for [u8; N] {
+    fn write(&self, key: &mut KeyWriter) {
+        self.as_slice().write(key);
+    }
+}
+
+impl KeyValue for u128 {
+    #[inline(always)]
+    fn write(&self, key: &mut KeyWriter) {
+        key.show(self);
+        match u64::try_from(*self) {
+            Ok(narrow) => key.part(PartKind::Integer, narrow),
+            Err(_) => {
+                key.part(PartKind::WideInteger, 0);
+                key.block(*self);
+            }
+        }
+    }
+}
+
+impl KeyValue for i128 {
+    #[inline(always)]
+    fn write(&self, key: &mut KeyWriter) {
+        if *self < 0 {
+            key.show("-");
+            key.part(PartKind::Negative, 0);
+        }
+        self.unsigned_abs().write(key);
+    }
+}
+
+impl KeyValue for IpAddr {
+    #[inline(always)]
+    fn write(&self, key: &mut KeyWriter) {
+        key.address(*self, DEFAULT_IPV6_PREFIX);
+    }
+}
+
+impl KeyValue for IpNet {
+    fn write(&self, key: &mut KeyWriter) {
+        key.address(self.network(), self.prefix_len());
+    }
+}
+
+impl<T: KeyValue> KeyValue for Option<T> {
+    fn write(&self, key: &mut KeyWriter) {
+        match self {
+            Some(value) => value.write(key),
+            None => {
+                key.show(ABSENT_TEXT);
+                key.part(PartKind::Absent, 0);
+            }
+        }
+    }
+
+    fn is_absent(&self) -> bool {
+        self.as_ref().is_none_or(T::is_absent)
+    }
+}
+
+impl<T: KeyValue + ToOwned + ?Sized> KeyValue for Cow<'_, T> {
+    fn write(&self, key: &mut KeyWriter) {
+        (**self).write(key);
+    }
+
+    fn is_absent(&self) -> bool {
+        (**self).is_absent()
+    }
+}
+
+macro_rules! written_as {
+    ($($($type:ty),+ => |$value:ident| $same:expr;)+) => {$($(
+        impl KeyValue for $type {
+            #[inline(always)]
+            fn write(&self, key: &mut KeyWriter) {
+                let $value = self;
+                $same.write(key);
+            }
+        }
+    )+)+};
+}
+
+written_as! {
+    str, String => |text| text.as_bytes();
+    Vec<u8> => |bytes| bytes.as_slice();
+    bool, u8, u16, u32, u64, usize => |number| *number as u128;
+    i8, i16, i32, i64, isize => |number| *number as i128;
+    Ipv4Addr, Ipv6Addr => |address| IpAddr::from(*address);
+}
+
+macro_rules! pointers {
+    ($($pointer:ty),+) => {$(
+        impl<T: KeyValue + ?Sized> KeyValue for $pointer {
+            #[inline(always)]
+            fn write(&self, key: &mut KeyWriter) {
+                (**self).write(key);
+            }
+
+            fn is_absent(&self) -> bool {
+                (**self).is_absent()
+            }
+        }
+    )+};
+}
+
+pointers!(&T, Box<T>, Arc<T>);
+
+/// The one key of a limit that has no keys.
+impl KeyValue for () {
+    fn write(&self, _: &mut KeyWriter) {}
+}
+
+macro_rules! tuples {
+    ($(($($part:ident $index:tt),+))+) => {$(
+        impl<$($part: KeyValue),+> KeyValue for ($($part,)+) {
+            #[inline(always)]
+            fn write(&self, key: &mut KeyWriter) {
+                $(self.$index.write(key);)+
+            }
+
+            fn is_absent(&self) -> bool {
+                $(self.$index.is_absent())||+
+            }
+        }
+    )+};
+}
+
+tuples! { (A 0, B 1) (A 0, B 1, C 2) (A 0, B 1, C 2, D 3) }
+
+opaque_debug!(KeyWriter);

@@ -1,0 +1,12 @@
+//! What is counted and timed, and how users get to see it.
+
+pub(crate) mod alert;
+#[cfg(feature = "metrics")]
+pub(crate) mod export;
+pub(crate) mod histogram;
+#[expect(clippy::module_inception, reason = "it holds the type of that name")]
+pub(crate) mod monitor;
+pub(crate) mod snapshot;
+pub(crate) mod store;
+pub(crate) mod timer;
+pub(crate) mod top_keys;

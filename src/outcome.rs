@@ -1,0 +1,54 @@
+//! How a request turned out.
+
+use http::StatusCode;
+
+use crate::concurrency::adaptive::controller::Signal;
+
+/// How a request that was let through turned out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// An HTTP response with this status.
+    Http(StatusCode),
+    /// A gRPC response with this status code.
+    Grpc(u8),
+    /// A service that is not HTTP returned `Ok`.
+    Ok,
+    /// The service returned `Err`.
+    Error,
+    /// A layer of this crate, further in, refused it.
+    Refused {
+        /// Whether that was for its key, and not for all requests.
+        by_key: bool,
+    },
+}
+
+impl Outcome {
+    /// Whether it is an error, an HTTP status from 400 up, or a gRPC status other than OK.
+    pub fn is_failure(self) -> bool {
+        match self {
+            Self::Http(status) => status.as_u16() >= 400,
+            Self::Grpc(code) => code != 0,
+            Self::Error => true,
+            Self::Ok | Self::Refused { .. } => false,
+        }
+    }
+
+    /// What it says about load, unless a builder's `classify` says otherwise.
+    ///
+    /// Overload is an error, a 5xx, a 408, a 429, or gRPC's `UNKNOWN`, `DEADLINE_EXCEEDED`,
+    /// `RESOURCE_EXHAUSTED`, `INTERNAL`, `UNAVAILABLE` or `DATA_LOSS`. Other failures are the
+    /// caller's, and are ignored, as are our own refusals.
+    pub fn signal(self) -> Signal {
+        match self {
+            Self::Http(status) if matches!(status.as_u16(), 408 | 429 | 500..) => Signal::Overload,
+            Self::Grpc(2 | 4 | 8 | 13..=15) | Self::Error => Signal::Overload,
+            _ if self.is_failure() || self.is_refused() => Signal::Ignore,
+            _ => Signal::Served,
+        }
+    }
+
+    pub(crate) fn is_refused(self) -> bool {
+        matches!(self, Self::Refused { .. })
+    }
+}

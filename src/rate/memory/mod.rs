@@ -1,0 +1,6 @@
+//! Rate limits whose state is in this process's memory.
+
+pub(crate) mod cell;
+pub(crate) mod key_state;
+pub(crate) mod queue;
+pub(crate) mod store;

@@ -1,0 +1,131 @@
+//! The requests that wait for one key, first in, first out.
+//!
+//! Nothing is charged until a waiter's turn comes, so one that leaves has nothing to give back
+//! and those behind it move up. Whichever waiter is awake serves all whose turn has come: one
+//! that is never polled does not block the rest.
+
+use std::task::Waker;
+
+use crate::clock::MILLISECOND;
+use crate::quota::{Rate, Shape};
+use crate::rate::algorithm::counter::{Count, Counter, QuotaStatus};
+use crate::util::list::{List, NodeId, Nodes};
+use crate::util::sync::Wakeups;
+
+/// Timers fire a millisecond or two late. A turn this overdue is still charged at its own time,
+/// so that lateness does not slow the pace. After a longer stall the pace starts anew.
+pub(crate) const TIMER_SLACK: u64 = 5 * MILLISECOND;
+
+/// Bounds the time under the lock when a window opens. The next waiter carries on.
+const MAX_SERVED_AT_ONCE: usize = 64;
+
+#[derive(Debug, Default)]
+pub(super) struct WaitQueue {
+    waiters: Nodes<Waiter>,
+    unserved: List,
+    /// The cost of all unserved waiters.
+    owed: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Waiter {
+    pub(super) cost: u64,
+    arrived: u64,
+    waker: Option<Waker>,
+    pub(super) served: Option<QuotaStatus>,
+}
+
+impl WaitQueue {
+    pub(super) fn len(&self) -> usize {
+        self.unserved.len()
+    }
+
+    pub(super) fn owed(&self) -> u64 {
+        self.owed
+    }
+
+    /// Whether every waiter has left, the served ones too.
+    pub(super) fn is_deserted(&self) -> bool {
+        self.waiters.is_empty()
+    }
+
+    pub(super) fn join(&mut self, cost: u64, arrived: u64) -> NodeId {
+        let id = self.waiters.insert(Waiter { cost, arrived, waker: None, served: None });
+        self.waiters.push_back(&mut self.unserved, id);
+        self.owed += cost;
+        id
+    }
+
+    pub(super) fn leave(&mut self, id: NodeId, wakeups: &mut Wakeups) -> Waiter {
+        if self.waiters[id].served.is_none() {
+            let was_first = self.is_first(id);
+            self.unlink(id);
+            if was_first {
+                self.wake_first(wakeups);
+            }
+        }
+        self.waiters.remove(id)
+    }
+
+    fn unlink(&mut self, id: NodeId) {
+        self.waiters.unlink(&mut self.unserved, id);
+        self.owed -= self.waiters[id].cost;
+    }
+
+    pub(super) fn is_first(&self, id: NodeId) -> bool {
+        self.unserved.front() == Some(id)
+    }
+
+    pub(super) fn is_served(&self, id: NodeId) -> bool {
+        self.waiters[id].served.is_some()
+    }
+
+    pub(super) fn set_waker(&mut self, id: NodeId, waker: &Waker) {
+        self.waiters[id].waker = Some(waker.clone());
+    }
+
+    /// Has the first waiter look at its turn again.
+    pub(super) fn wake_first(&mut self, wakeups: &mut Wakeups) {
+        if let Some(first) = self.unserved.front() {
+            wakeups.take(&mut self.waiters[first].waker);
+        }
+    }
+
+    /// The first waiter's turn, and the time as of which it would be charged.
+    pub(super) fn first_turn(
+        &self,
+        counter: &Counter,
+        rate: &Rate,
+        now: u64,
+    ) -> Option<(u64, u64)> {
+        let first = &self.waiters[self.unserved.front()?];
+        let slack = if rate.shape == Shape::Bucket { TIMER_SLACK } else { 0 };
+        let as_of = now.saturating_sub(slack).max(first.arrived);
+        Some((counter.earliest(rate, as_of, first.cost.min(rate.capacity)), as_of))
+    }
+
+    /// Charges and wakes those whose turn has come, on behalf of the waiter `awake`.
+    pub(super) fn serve(
+        &mut self,
+        awake: NodeId,
+        counter: &mut Counter,
+        rate: &Rate,
+        now: u64,
+        wakeups: &mut Wakeups,
+    ) {
+        self.waiters[awake].waker = None;
+        let was_first = self.unserved.front();
+        for _ in 0..MAX_SERVED_AT_ONCE {
+            let due = self.first_turn(counter, rate, now).filter(|(turn, _)| *turn <= now);
+            let Some(((_, as_of), id)) = due.zip(self.unserved.front()) else { break };
+            self.unlink(id);
+            let waiter = &mut self.waiters[id];
+            counter.charge(rate, as_of, waiter.cost);
+            waiter.served = Some(counter.standing(rate, now));
+            wakeups.take(&mut waiter.waker);
+        }
+        if self.unserved.front() != was_first {
+            self.wake_first(wakeups);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Connections to Redis. Operations go out in batches, to one script.
+
+pub(crate) mod batch;
+pub(crate) mod connection;
+pub(crate) mod driver;
+pub(crate) mod holdings;
+pub(crate) mod link;
+pub(crate) mod store;
+pub(crate) mod wire;

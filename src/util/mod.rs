@@ -1,0 +1,5 @@
+//! Data structures that know nothing of limits.
+
+pub(crate) mod list;
+pub(crate) mod sync;
+pub(crate) mod table;

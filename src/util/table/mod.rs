@@ -1,0 +1,5 @@
+//! The one keyed table: sharded, capped, and swept by its own callers.
+
+pub(crate) mod evicted;
+pub(crate) mod sharded;
+pub(crate) mod slots;
