@@ -161,7 +161,11 @@ fn limit(name: impl Into<String>) -> Limit {
 }
 
 fn rates(limits: impl IntoIterator<Item = Limit>) -> RateLimitLayer {
-    limits.into_iter().fold(RateLimitLayer::builder(), Builder::limit).build().unwrap()
+    limits
+        .into_iter()
+        .fold(RateLimitLayer::builder(), RateLimitLayerBuilder::limit)
+        .build()
+        .unwrap()
 }
 
 fn limits() {

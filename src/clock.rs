@@ -1,29 +1,22 @@
-//! Where the time comes from. Inside the crate it is nanoseconds since the Unix epoch.
+//! Where the time comes from. No other file reads a clock.
 
 use std::collections::BTreeMap;
-use std::future::{Future, poll_fn};
+use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime};
 
+use crossbeam_utils::atomic::AtomicCell;
 use tokio::time::Instant;
 
-pub(crate) const MILLISECOND: u64 = 1_000_000;
-pub(crate) const SECOND: u64 = 1_000 * MILLISECOND;
+use crate::time::{Span, Timestamp};
 
-/// Times and spans stop here (the year 2262), so that the sum of two cannot overflow.
-pub(crate) const FOREVER: u64 = u64::MAX / 2;
-
-#[inline]
-pub(crate) fn nanos(span: Duration) -> u64 {
-    span.as_nanos().min(FOREVER.into()) as u64
-}
-
-fn since_epoch(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, nanos)
-}
+/// Timers fire a millisecond or two late. A paced request that is no more overdue than this is
+/// charged as of its turn, so that late timers do not slow the pace.
+pub(crate) const TIMER_SLACK: Span = Span::millis(5);
 
 #[expect(clippy::disallowed_methods, reason = "this module is the clock")]
 fn wall_time() -> SystemTime {
@@ -40,18 +33,32 @@ fn tokio_time() -> Instant {
 ///
 /// A clock reads the date once and counts from there, so a step of the system clock neither
 /// refills nor freezes a limit.
+///
+/// ```
+/// # use std::time::{Duration, UNIX_EPOCH};
+/// # use tower_weir::*;
+/// let noon = Clock::starting_at(UNIX_EPOCH + Duration::from_secs(12 * 3_600));
+/// let limiter = RateLimiter::builder(Quota::per_day(1)).clock(noon).build()?;
+/// assert!(limiter.check("ada").reset_after() <= Duration::from_secs(12 * 3_600));
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Clock {
-    start: u64,
+    start: Timestamp,
     source: Source,
 }
 
 #[derive(Clone, Debug)]
 enum Source {
-    Tokio(Instant),
+    Tokio {
+        origin: Instant,
+    },
     Manual(ManualClock),
     #[cfg(feature = "quanta")]
-    Cpu(quanta::Clock, u64),
+    Cpu {
+        counter: quanta::Clock,
+        origin: u64,
+    },
 }
 
 impl Default for Clock {
@@ -61,9 +68,9 @@ impl Default for Clock {
 }
 
 impl Clock {
-    /// Tokio's clock, with `date` as the present. For testing calendar windows on paused time.
+    /// Tokio's clock, with `date` as the present. Use it to test calendar windows on paused time.
     pub fn starting_at(date: SystemTime) -> Self {
-        Self { start: since_epoch(date), source: Source::Tokio(tokio_time()) }
+        Self { start: date.into(), source: Source::Tokio { origin: tokio_time() } }
     }
 
     /// The CPU's cycle counter, which is quicker to read than the system's clock.
@@ -74,35 +81,31 @@ impl Clock {
     pub fn cpu_counter() -> Self {
         let counter = quanta::Clock::new();
         let origin = counter.raw();
-        Self { start: since_epoch(wall_time()), source: Source::Cpu(counter, origin) }
+        Self { start: wall_time().into(), source: Source::Cpu { counter, origin } }
     }
 
     #[inline(always)]
-    pub(crate) fn now(&self) -> u64 {
+    pub(crate) fn now(&self) -> Timestamp {
         let elapsed = match &self.source {
-            Source::Tokio(origin) => nanos(tokio_time().saturating_duration_since(*origin)),
-            Source::Manual(clock) => clock.now(),
+            Source::Tokio { origin } => tokio_time().saturating_duration_since(*origin).into(),
+            Source::Manual(clock) => clock.now().since_epoch(),
             #[cfg(feature = "quanta")]
-            Source::Cpu(counter, origin) => counter.delta_as_nanos(*origin, counter.raw()),
+            Source::Cpu { counter, origin } => {
+                Span::nanos(counter.delta_as_nanos(*origin, counter.raw()))
+            }
         };
-        self.start.saturating_add(elapsed).min(FOREVER)
+        Timestamp::EPOCH + (self.start.since_epoch() + elapsed)
     }
 
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self.source, Source::Manual(_))
     }
 
-    /// A manual clock's time, which also rules in Redis.
-    #[cfg(feature = "redis")]
-    pub(crate) fn if_manual(&self) -> Option<u64> {
-        self.is_manual().then(|| self.now())
-    }
-
-    /// `None` if `work` is not done by `deadline`.
+    /// Runs `work` until `deadline`. Returns `None` if it is not done by then.
     #[cfg(feature = "client")]
     pub(crate) async fn timeout_at<T>(
         &self,
-        deadline: u64,
+        deadline: Timestamp,
         work: impl Future<Output = T>,
     ) -> Option<T> {
         let (mut work, mut alarm) =
@@ -114,7 +117,7 @@ impl Clock {
         .await
     }
 
-    pub(crate) async fn sleep_until(&self, deadline: u64) {
+    pub(crate) async fn sleep_until(&self, deadline: Timestamp) {
         loop {
             let (sample, now) = (tokio_time(), self.now());
             if now >= deadline {
@@ -123,75 +126,96 @@ impl Clock {
             if let Source::Manual(clock) = &self.source {
                 clock.sleep_until(deadline).await;
             } else {
-                tokio::time::sleep_until(sample + Duration::from_nanos(deadline - now)).await;
+                tokio::time::sleep_until(sample + (deadline - now).into()).await;
             }
         }
     }
 }
 
 /// A clock that moves only when told to, for tests and simulations. Clones share the time.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::*;
+/// let clock = ManualClock::new();
+/// let limiter = RateLimiter::builder(Quota::per_hour(1)).clock(clock.clone()).build()?;
+/// assert!(limiter.check("ada").is_allowed());
+/// clock.advance(Duration::from_secs(3_600));
+/// assert!(limiter.check("ada").is_allowed());
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct ManualClock(Arc<Manual>);
 
 #[derive(Debug, Default)]
 struct Manual {
-    now: AtomicU64,
-    /// By deadline, and then by a number of their own.
-    sleepers: Mutex<BTreeMap<(u64, u64), Waker>>,
+    now: AtomicCell<Timestamp>,
+    sleepers: Mutex<BTreeMap<SleepId, Waker>>,
     sleeps: AtomicU64,
 }
 
-struct Sleeper<'a>(&'a ManualClock, (u64, u64));
+/// Sleeps are ordered by their deadlines, and then by when they began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct SleepId {
+    deadline: Timestamp,
+    serial: u64,
+}
+
+struct Sleeper<'a> {
+    clock: &'a ManualClock,
+    id: SleepId,
+}
 
 impl Drop for Sleeper<'_> {
     fn drop(&mut self) {
-        let _waker = self.0.sleepers().remove(&self.1);
+        let _waker = self.clock.sleepers().remove(&self.id);
     }
 }
 
 impl ManualClock {
-    /// A clock that stands at the Unix epoch.
+    /// Creates a clock that stands at the Unix epoch.
     pub fn new() -> Self {
         Self::default()
     }
 
     /// Moves forward, and wakes the waiters whose time has come.
     pub fn advance(&self, by: Duration) {
-        self.move_to(|now| (now + nanos(by)).min(FOREVER));
+        self.move_to(|now| Timestamp::EPOCH + (now.since_epoch() + by.into()));
     }
 
     /// Jumps to `date`. Limits treat a step back as time standing still.
     pub fn set(&self, date: SystemTime) {
-        self.move_to(|_| since_epoch(date));
+        self.move_to(|_| date.into());
     }
 
-    fn sleepers(&self) -> MutexGuard<'_, BTreeMap<(u64, u64), Waker>> {
+    fn sleepers(&self) -> MutexGuard<'_, BTreeMap<SleepId, Waker>> {
         self.0.sleepers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn move_to(&self, next: impl FnOnce(u64) -> u64) {
+    fn move_to(&self, next: impl FnOnce(Timestamp) -> Timestamp) {
         let (mut sleepers, mut due) = (self.sleepers(), Vec::new());
         let now = next(self.now());
-        self.0.now.store(now, Ordering::Release);
-        while let Some(first) = sleepers.first_entry().filter(|first| first.key().0 <= now) {
+        self.0.now.store(now);
+        while let Some(first) = sleepers.first_entry().filter(|first| first.key().deadline <= now) {
             due.push(first.remove());
         }
         drop(sleepers);
         due.into_iter().for_each(Waker::wake);
     }
 
-    fn now(&self) -> u64 {
-        self.0.now.load(Ordering::Acquire)
+    fn now(&self) -> Timestamp {
+        self.0.now.load()
     }
 
-    async fn sleep_until(&self, deadline: u64) {
-        let sleeper = Sleeper(self, (deadline, self.0.sleeps.fetch_add(1, Ordering::Relaxed)));
+    async fn sleep_until(&self, deadline: Timestamp) {
+        let id = SleepId { deadline, serial: self.0.sleeps.fetch_add(1, Relaxed) };
+        let sleeper = Sleeper { clock: self, id };
         poll_fn(|cx| {
             let mut sleepers = self.sleepers();
             if self.now() >= deadline {
                 return Poll::Ready(());
             }
-            sleepers.insert(sleeper.1, cx.waker().clone());
+            sleepers.insert(sleeper.id, cx.waker().clone());
             Poll::Pending
         })
         .await;
@@ -200,14 +224,14 @@ impl ManualClock {
 
 impl From<ManualClock> for Clock {
     fn from(clock: ManualClock) -> Self {
-        Self { start: 0, source: Source::Manual(clock) }
+        Self { start: Timestamp::EPOCH, source: Source::Manual(clock) }
     }
 }
 
 /// A sleep whose deadline can move between polls.
 pub(crate) struct Alarm<'a> {
     clock: &'a Clock,
-    set: Option<(u64, Sleep<'a>)>,
+    set: Option<(Timestamp, Sleep<'a>)>,
 }
 
 type Sleep<'a> = Pin<Box<dyn Future<Output = ()> + Send + Sync + 'a>>;
@@ -217,7 +241,7 @@ impl<'a> Alarm<'a> {
         Self { clock, set: None }
     }
 
-    pub(crate) fn poll(&mut self, deadline: u64, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll(&mut self, deadline: Timestamp, cx: &mut Context<'_>) -> Poll<()> {
         let mut sleep = match self.set.take() {
             Some((set_for, sleep)) if set_for == deadline => sleep,
             _ => Box::pin(self.clock.sleep_until(deadline)),

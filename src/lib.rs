@@ -17,8 +17,20 @@
 //! | Load on this process | [`PressureLayer`] | |
 //!
 //! A [`Quota`] is the numbers, a [`Key`] says whose they are, and a [`Limit`] puts the two under a
-//! name. Every layer's other settings are on its [`Builder`]. The manual is in the `docs` folder.
+//! name. Each layer's other settings are on its builder, such as [`RateLimitLayerBuilder`].
+//! The [`guide`] is the manual.
 #![forbid(unsafe_code)]
+#![warn(
+    clippy::exhaustive_enums,
+    clippy::exhaustive_structs,
+    clippy::missing_errors_doc,
+    clippy::missing_panics_doc
+)]
+#![cfg_attr(
+    not(all(feature = "axum", feature = "client", feature = "redis", feature = "rules")),
+    allow(dead_code, unreachable_pub, reason = "features use more of the core, and are checked")
+)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 /// `Debug` for types that hold closures.
 macro_rules! opaque_debug {
@@ -47,30 +59,33 @@ mod pressure;
 mod priority;
 mod quota;
 mod rate;
+mod reason;
 #[cfg(feature = "redis")]
 mod redis;
 mod rejection;
 #[cfg(feature = "rules")]
 pub mod rules;
+mod store;
+mod time;
 mod util;
 
-pub use crate::breaker::circuit::BreakerState;
-pub use crate::breaker::layer::CircuitBreakerLayer;
+pub use crate::breaker::layer::{CircuitBreakerLayer, CircuitBreakerLayerBuilder};
 pub use crate::clock::{Clock, ManualClock};
 pub use crate::concurrency::adaptive;
-pub use crate::concurrency::gate::UpgradePermit;
-pub use crate::concurrency::layer::{ConcurrencyLimit, ConcurrencyLimitLayer};
+pub use crate::concurrency::layer::{
+    ConcurrencyLimit, ConcurrencyLimitLayer, ConcurrencyLimitLayerBuilder,
+};
 pub use crate::concurrency::limiter::{ConcurrencyLimiter, ConcurrencyLimiterBuilder};
-pub use crate::concurrency::pool::Permit;
+pub use crate::concurrency::upgrade::UpgradePermit;
 pub use crate::error::{BoxError, ConfigError};
 pub use crate::gate::blocking::{Blocking, BlockingLayer};
 pub use crate::gate::body::ResponseBody;
-pub use crate::gate::builder::Builder;
 pub use crate::gate::cloneable::Cloneable;
-pub use crate::gate::common::Degraded;
-pub use crate::gate::fallback::{Fallback, FallbackLayer};
+pub use crate::gate::fallback::FallbackLayer;
 pub use crate::gate::future::ResponseFuture;
 pub use crate::gate::outbound::Outbound;
+pub use crate::gate::permit::Permit;
+pub use crate::gate::refusal::Degraded;
 pub use crate::gate::service::Gated;
 pub use crate::http::quota_headers::QuotaHeaders;
 pub use crate::key::client_ip::ClientIp;
@@ -79,20 +94,21 @@ pub use crate::key::plans::Plans;
 pub use crate::key::value::{KeyValue, KeyWriter};
 pub use crate::monitor::alert::Alert;
 pub use crate::monitor::histogram::Distribution;
-pub use crate::monitor::snapshot::{LimitSnapshot, Snapshot};
+pub use crate::monitor::snapshot::{BreakerState, LimitSnapshot, Snapshot};
 pub use crate::monitor::store::StoreSnapshot;
 pub use crate::outcome::Outcome;
-pub use crate::pressure::layer::PressureLayer;
+pub use crate::pressure::layer::{PressureLayer, PressureLayerBuilder};
 pub use crate::priority::Priority;
 pub use crate::quota::{Algorithm, Quota};
-pub use crate::rate::budget::Budget;
-pub use crate::rate::charge::StoreFailure;
+pub use crate::rate::budget::{Budget, BudgetBuilder, Reservation};
 pub use crate::rate::decision::Decision;
 pub use crate::rate::handle::LimitHandle;
-pub use crate::rate::layer::{RateLimit, RateLimitLayer};
+pub use crate::rate::layer::{RateLimit, RateLimitLayer, RateLimitLayerBuilder};
 pub use crate::rate::limit::Limit;
 pub use crate::rate::limiter::{RateLimiter, RateLimiterBuilder};
-pub use crate::rate::settlement::{Meter, Reservation};
+pub use crate::rate::meter::Meter;
+pub use crate::reason::Reason;
 #[cfg(feature = "redis")]
 pub use crate::redis::store::RedisStore;
-pub use crate::rejection::{Reason, Rejection};
+pub use crate::rejection::Rejection;
+pub use crate::store::{Store, StoreFailure};

@@ -1,33 +1,36 @@
-//! A limit's name, and its counts of refusals.
+//! A limit's name and its counts of refusals, which each of its rejections points to.
 
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use crate::rejection::Reason;
+use crate::reason::Reason;
 
 #[derive(Debug)]
 pub(crate) struct LimitInfo {
     pub(crate) name: Box<str>,
     /// Whether each key has a budget of its own.
-    pub(crate) keyed: bool,
+    pub(crate) is_keyed: bool,
+    counts: Arc<Counts>,
+}
+
+#[derive(Debug, Default)]
+struct Counts {
     refused: [AtomicU64; Reason::ALL.len()],
     shadow_refused: AtomicU64,
 }
 
 impl LimitInfo {
-    pub(crate) fn new(name: &str, keyed: bool) -> Arc<Self> {
-        Arc::new(Self {
-            name: name.into(),
-            keyed,
-            refused: Default::default(),
-            shadow_refused: 0.into(),
-        })
+    /// Creates a limit that belongs to no layer.
+    pub(crate) fn new(name: &str, is_keyed: bool) -> Arc<Self> {
+        Arc::new(Self { name: name.into(), is_keyed, counts: Arc::default() })
     }
 
-    /// Refusals are logged ever more rarely, so that a flood of them is no flood in the log.
-    pub(crate) fn count(&self, reason: Reason, in_shadow: bool) {
-        let counter = if in_shadow { &self.shadow_refused } else { &self.refused[reason as usize] };
+    /// Only the 1st, 2nd, 4th, 8th and so on are logged, so that a flood does not fill the log.
+    pub(crate) fn count_refusal(&self, reason: Reason, in_shadow: bool) {
+        let Counts { refused, shadow_refused } = &*self.counts;
+        let counter = if in_shadow { shadow_refused } else { &refused[reason as usize] };
         let (limit, count) = (&*self.name, counter.fetch_add(1, Relaxed) + 1);
         if count.is_power_of_two() && in_shadow {
             tracing::info!(limit, count, "a shadow limit would have refused");
@@ -36,10 +39,38 @@ impl LimitInfo {
         }
     }
 
-    /// Refusals for each reason, and in shadow mode.
-    pub(crate) fn counts(&self) -> (Vec<(Reason, u64)>, u64) {
-        let counts =
-            Reason::ALL.into_iter().zip(self.refused.iter().map(|count| count.load(Relaxed)));
-        (counts.filter(|(_, count)| *count > 0).collect(), self.shadow_refused.load(Relaxed))
+    /// The count for each reason that has occurred.
+    pub(crate) fn refused(&self) -> Vec<(Reason, u64)> {
+        let counts = self.counts.refused.iter().map(|count| count.load(Relaxed));
+        Reason::ALL.into_iter().zip(counts).filter(|(_, count)| *count > 0).collect()
+    }
+
+    pub(crate) fn shadow_refused(&self) -> u64 {
+        self.counts.shadow_refused.load(Relaxed)
+    }
+}
+
+/// The limits of one layer. A limit that replaces another of the same kind and name goes on with
+/// its counts.
+#[derive(Debug, Default)]
+pub(crate) struct LimitRegistry(Mutex<HashMap<KindAndName, Weak<Counts>>>);
+
+type KindAndName = (&'static str, Box<str>);
+
+impl LimitRegistry {
+    pub(crate) fn register(
+        &self,
+        kind: &'static str,
+        name: &str,
+        is_keyed: bool,
+    ) -> Arc<LimitInfo> {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.len() == known.capacity() {
+            known.retain(|_, counts| counts.strong_count() > 0);
+        }
+        let entry = known.entry((kind, name.into())).or_default();
+        let counts = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&counts);
+        Arc::new(LimitInfo { name: name.into(), is_keyed, counts })
     }
 }

@@ -1,10 +1,16 @@
 //! How a request turned out.
 
+use std::sync::Arc;
+
 use http::StatusCode;
 
-use crate::concurrency::adaptive::controller::Signal;
-
 /// How a request that was let through turned out.
+///
+/// ```
+/// # use tower_weir::*;
+/// let wrong_passwords: Limit = Limit::new("login", Quota::per_minute(5))
+///     .count_only(|outcome| matches!(outcome, Outcome::Http(status) if status == 401));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome {
@@ -52,3 +58,27 @@ impl Outcome {
         matches!(self, Self::Refused { .. })
     }
 }
+
+/// What a request's outcome says about the service's load.
+///
+/// ```
+/// # use tower_weir::{*, adaptive::Signal};
+/// // This service answers 501 for features that it lacks, which is no sign of overload.
+/// let breaker = CircuitBreakerLayer::builder().classify(|outcome| match outcome {
+///     Outcome::Http(status) if status == 501 => Signal::Ignore,
+///     other => other.signal(),
+/// });
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Signal {
+    /// It was served. Its latency counts.
+    Served,
+    /// It failed or timed out in a way that load can cause.
+    Overload,
+    /// It says nothing.
+    Ignore,
+}
+
+/// A user's own answer to [`Outcome::signal`].
+pub(crate) type Classify = Arc<dyn Fn(Outcome) -> Signal + Send + Sync>;

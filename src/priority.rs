@@ -1,6 +1,19 @@
 //! How important a request is.
 
 /// How important a request is. The less important are refused first and served last.
+///
+/// A request's priority is what the builder's `priority` closure returns. Without one, it is the
+/// `Priority` in an HTTP request's extensions, or else [`Normal`](Self::Normal).
+///
+/// ```
+/// # use tower_weir::*;
+/// let layer = ConcurrencyLimitLayer::builder(None)
+///     .adaptive()
+///     .priority(|request| if request.uri == "/pay" { Priority::High } else { Priority::Normal })
+///     .build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
+#[expect(clippy::exhaustive_enums, reason = "the four levels are fixed, and users match on them")]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Priority {
     /// Can be done without: recommendations, prefetching, batch jobs.

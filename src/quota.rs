@@ -1,9 +1,9 @@
-//! The numbers of a rate limit: as users write them, and checked.
+//! The numbers of a rate limit: as users write them, and as the algorithms use them.
 
 use std::time::Duration;
 
-use crate::clock::{SECOND, nanos};
 use crate::error::{ConfigError, require};
+use crate::time::{Span, Timestamp};
 
 /// The largest integer that a `RateLimit` header can carry (RFC 9651).
 pub(crate) const MAX_COUNT: u64 = 999_999_999_999_999;
@@ -12,7 +12,12 @@ const DAY: Duration = Duration::from_secs(86_400);
 const MAX_PERIOD: Duration = Duration::from_secs(100 * 366 * 86_400);
 const DEFAULT_SLOTS: u16 = 10;
 
-/// How a quota is counted. `docs/algorithms.md` compares them.
+/// How a quota is counted. [The guide](crate::guide::algorithms) compares them.
+///
+/// ```
+/// # use tower_weir::*;
+/// let never_over_five_in_any_minute = Quota::per_minute(5).algorithm(Algorithm::SlidingLog);
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Algorithm {
@@ -158,7 +163,7 @@ impl Quota {
         Self { billing_day: Some(day), ..self }
     }
 
-    /// With another count, and the burst in proportion.
+    /// The same quota with another count, and its burst in proportion.
     pub(crate) fn scaled_to(self, count: u64) -> Self {
         let scale = |burst: u64| {
             (u128::from(burst) * u128::from(count)).div_ceil(self.count.max(1).into()) as u64
@@ -166,16 +171,16 @@ impl Quota {
         Self { count, burst: self.burst.map(scale), ..self }
     }
 
-    pub(crate) fn terms(&self) -> Result<ResolvedQuota, ConfigError> {
+    /// Checks the settings, and fills in their defaults.
+    pub(crate) fn resolve(&self) -> Result<ResolvedQuota, ConfigError> {
         let algorithm = self.algorithm.unwrap_or(match self.calendar {
             Some(_) if !self.paced => Algorithm::FixedWindow,
             _ => Algorithm::TokenBucket,
         });
         self.check(algorithm)?;
 
-        let period = nanos(self.period);
         let offset = self.utc_offset.unwrap_or(0) as i16;
-        let slots = u64::from(self.slots.unwrap_or(DEFAULT_SLOTS));
+        let slots = self.slots.unwrap_or(DEFAULT_SLOTS);
         let shape = match algorithm {
             Algorithm::TokenBucket => Shape::Bucket,
             Algorithm::AnchoredWindow => Shape::Window(Alignment::FirstRequest),
@@ -183,18 +188,18 @@ impl Quota {
                 Shape::Window(Alignment::Month { offset, day: self.billing_day.unwrap_or(1) })
             }
             Algorithm::FixedWindow => Shape::Window(Alignment::Clock { offset }),
-            Algorithm::SlidingWindow if self.count > slots => Shape::Log { slot: period / slots },
-            Algorithm::SlidingWindow | Algorithm::SlidingLog => Shape::Log { slot: 0 },
+            Algorithm::SlidingWindow if self.count > slots.into() => Shape::Log { slots },
+            Algorithm::SlidingWindow | Algorithm::SlidingLog => Shape::Log { slots: 0 },
         };
-        let largest = self.burst.unwrap_or(self.count);
-        let leaky = self.paced && shape == Shape::Bucket && self.burst.is_none();
-        let capacity = if leaky { 1 } else { largest };
+        let largest_cost = self.burst.unwrap_or(self.count);
+        let is_leaky = self.paced && shape == Shape::Bucket && self.burst.is_none();
+        let capacity = if is_leaky { 1 } else { largest_cost };
         Ok(ResolvedQuota {
-            rate: Rate { count: self.count.max(1), period, capacity, shape },
-            too_large: if self.count == 0 { 0 } else { largest + 1 },
-            unlimited: self.unlimited,
-            max_wait: nanos(self.max_wait),
-            max_queue: self.max_queue.unwrap_or(usize::MAX),
+            rate: Rate { count: self.count.max(1), period: self.period.into(), capacity, shape },
+            too_large: if self.count == 0 { 0 } else { largest_cost + 1 },
+            is_unlimited: self.unlimited,
+            max_wait: self.max_wait.into(),
+            max_queue: self.max_queue.and_then(|most| most.try_into().ok()).unwrap_or(u32::MAX),
         })
     }
 
@@ -203,51 +208,59 @@ impl Quota {
         let monthly = fixed && self.calendar == Some(Calendar::Month);
         require(
             !self.period.is_zero() && self.period <= MAX_PERIOD,
+            "quota",
             "the quota's period is zero or over 100 years; give one such as Duration::from_secs(1)",
         )?;
         require(
             self.count.max(self.burst.unwrap_or(0)) <= MAX_COUNT,
+            if self.count > MAX_COUNT { "quota" } else { "burst" },
             "the quota's count or burst has over 15 digits; count in larger units, or use \
              Quota::unlimited()",
         )?;
         require(
             self.burst != Some(0) || self.count == 0,
+            "burst",
             "burst(0) lets nothing through, as the burst is the bucket's whole capacity; use \
              burst(1) for no burst",
         )?;
         require(
             self.burst.is_none() || algorithm == Algorithm::TokenBucket,
+            "burst",
             "burst is for token buckets; remove it or set algorithm(Algorithm::TokenBucket)",
         )?;
         require(
             self.max_queue.is_none() || !self.max_wait.is_zero(),
+            "queue",
             "queue has no effect as requests may not wait; add paced or max_wait",
         )?;
         require(
             self.slots.is_none_or(|slots| slots > 0 && algorithm == Algorithm::SlidingWindow),
+            "slots",
             "slots must be at least 1, and needs algorithm(Algorithm::SlidingWindow)",
         )?;
         require(
             self.utc_offset.is_none_or(|minutes| fixed && minutes.unsigned_abs() < 24 * 60),
+            "utc_offset_minutes",
             "utc_offset_minutes must be within a day, and needs per_day, per_month or \
              algorithm(Algorithm::FixedWindow)",
         )?;
         require(
             self.billing_day.is_none_or(|day| monthly && (1..=31).contains(&day)),
+            "billing_day",
             "billing_day must be from 1 to 31, and needs per_month with its calendar windows",
         )
     }
 }
 
-/// A quota that has been checked.
+/// A quota that has been checked, with its defaults filled in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ResolvedQuota {
     pub(crate) rate: Rate,
-    /// The smallest cost that can never fit: 0 for a quota of zero.
+    /// The smallest cost that can never fit. It is 0 for a quota of zero.
     pub(crate) too_large: u64,
-    pub(crate) unlimited: bool,
-    pub(crate) max_wait: u64,
-    pub(crate) max_queue: usize,
+    pub(crate) max_wait: Span,
+    pub(crate) max_queue: u32,
+    pub(crate) is_unlimited: bool,
 }
 
 impl ResolvedQuota {
@@ -255,22 +268,9 @@ impl ResolvedQuota {
         self.too_large == 0
     }
 
+    #[inline]
     pub(crate) fn count(&self) -> u64 {
         if self.is_zero() { 0 } else { self.rate.count }
-    }
-
-    /// The quota as a count in whole seconds, rounded down, which is all that headers can say.
-    pub(crate) fn in_whole_seconds(&self) -> (u64, u64) {
-        let Rate { period, .. } = self.rate;
-        let mut seconds = period.div_ceil(SECOND);
-        if seconds * SECOND == period {
-            return (self.count(), seconds);
-        }
-        // 1 in 1.5 s is 2 in 3 s.
-        let exact = (1..=10).map(|n| period.saturating_mul(n)).find(|span| span % SECOND == 0);
-        seconds = exact.map_or(seconds, |span| span / SECOND);
-        let count = u128::from(self.count()) * u128::from(seconds * SECOND) / u128::from(period);
-        (count.min(MAX_COUNT.into()) as u64, seconds)
     }
 }
 
@@ -278,18 +278,30 @@ impl ResolvedQuota {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Rate {
     pub(crate) count: u64,
-    pub(crate) period: u64,
+    pub(crate) period: Span,
+    /// The most that can pass at once.
     pub(crate) capacity: u64,
     pub(crate) shape: Shape,
 }
 
+impl Rate {
+    /// A log merges the hits that come within this long of the first of a group.
+    pub(crate) fn slot(&self) -> Span {
+        match self.shape {
+            Shape::Log { slots: slots @ 1.. } => self.period / u64::from(slots),
+            _ => Span::ZERO,
+        }
+    }
+}
+
+/// Which of the three kinds of counter a rate uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Shape {
     Bucket,
     Window(Alignment),
-    /// Hits less than `slot` nanoseconds after the first of a group are merged.
+    /// With no slots, it keeps every hit apart.
     Log {
-        slot: u64,
+        slots: u16,
     },
 }
 
@@ -299,4 +311,21 @@ pub(crate) enum Alignment {
     FirstRequest,
     Clock { offset: i16 },
     Month { offset: i16, day: u8 },
+}
+
+/// How much of its quota a key has left.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct QuotaStatus {
+    pub(crate) remaining: u64,
+    /// When the key has its whole quota again.
+    pub(crate) fresh_at: Timestamp,
+    /// The time to tell clients. It is `fresh_at`, or with nothing left, when the next request fits.
+    pub(crate) renews_at: Timestamp,
+}
+
+impl QuotaStatus {
+    /// The status under a quota of zero.
+    pub(crate) fn nothing_left(now: Timestamp) -> Self {
+        Self { remaining: 0, fresh_at: now, renews_at: now }
+    }
 }

@@ -1,138 +1,92 @@
-//! Why a request was refused, in terms that hold for every protocol.
+//! A refused request.
 
 use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::error::{MAX_NAME_LENGTH, is_name_character};
 use crate::limit_info::LimitInfo;
-
-/// Why a request was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Reason {
-    /// The quota is spent, or the wait for it would be too long.
-    RateLimited,
-    /// The key ran over its quota and is banned for a time.
-    Banned,
-    /// The request is larger than the limit can ever hold. Retrying does not help.
-    TooLarge,
-    /// Too many requests are in flight.
-    TooManyInFlight,
-    /// The queue has no room, or a more deserving request took this one's place.
-    QueueFull,
-    /// The request waited as long as it may.
-    TimedOut,
-    /// The process or an adaptive limit is overloaded.
-    Overloaded,
-    /// An alert is firing, and the request's priority is shed meanwhile.
-    Shed,
-    /// A circuit breaker is open.
-    BreakerOpen,
-    /// The shared store failed, and the limit is set to refuse then.
-    Unavailable,
-    /// The request's key is missing, too long, or given twice with different values.
-    BadRequest,
-    /// The server is set up wrongly. The log names the remedy.
-    Misconfigured,
-}
-
-impl Reason {
-    /// In the order of their declaration.
-    pub(crate) const ALL: [Self; 12] = [
-        Self::RateLimited,
-        Self::Banned,
-        Self::TooLarge,
-        Self::TooManyInFlight,
-        Self::QueueFull,
-        Self::TimedOut,
-        Self::Overloaded,
-        Self::Shed,
-        Self::BreakerOpen,
-        Self::Unavailable,
-        Self::BadRequest,
-        Self::Misconfigured,
-    ];
-
-    /// Its name in snake case, as in metrics and logs.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::RateLimited => "rate_limited",
-            Self::Banned => "banned",
-            Self::TooLarge => "too_large",
-            Self::TooManyInFlight => "too_many_in_flight",
-            Self::QueueFull => "queue_full",
-            Self::TimedOut => "timed_out",
-            Self::Overloaded => "overloaded",
-            Self::Shed => "shed",
-            Self::BreakerOpen => "breaker_open",
-            Self::Unavailable => "unavailable",
-            Self::BadRequest => "bad_request",
-            Self::Misconfigured => "misconfigured",
-        }
-    }
-
-    pub(crate) fn text(self) -> &'static str {
-        match self {
-            Self::RateLimited => "rate limit exceeded",
-            Self::Banned => "banned for exceeding the rate limit",
-            Self::TooLarge => "the request is more than the limit ever allows",
-            Self::TooManyInFlight => "too many requests in flight",
-            Self::QueueFull => "too many requests are waiting",
-            Self::TimedOut => "the request waited too long for its turn",
-            Self::Overloaded | Self::Shed => "the service is overloaded",
-            Self::BreakerOpen => "the service is failing, and is left alone for a while",
-            Self::Unavailable => "the limit cannot be checked",
-            Self::BadRequest => "the request has no usable key",
-            Self::Misconfigured => {
-                "the limiter is set up wrongly; the server's tracing log has the cause"
-            }
-        }
-    }
-
-    /// Whether a limit was reached, as opposed to a fault in the request or the server.
-    pub(crate) fn is_limiting(self) -> bool {
-        !matches!(self, Self::BadRequest | Self::Misconfigured)
-    }
-}
+use crate::outcome::Outcome;
+use crate::reason::Reason;
+use crate::time::Span;
 
 /// A refused request.
 ///
 /// HTTP refusals carry one in the response's extensions. Elsewhere it is the error. It converts
 /// to an axum response and to a tonic `Status`, so `?` works in a handler.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::*;
+/// // Make one to test your own code that handles refusals.
+/// let rejection = Rejection::new("api", Reason::RateLimited).with_retry_after(Duration::from_secs(5));
+/// assert_eq!(rejection.to_string(), r#"refused by limit "api": rate limit exceeded; retry in 5s"#);
+/// ```
 #[derive(Clone, Debug)]
 pub struct Rejection {
-    pub(crate) tag: Arc<LimitInfo>,
+    pub(crate) limit: Arc<LimitInfo>,
+    /// The limit's position among the rate limits that decided together. Otherwise it is 0.
+    pub(crate) position: u32,
     reason: Reason,
-    pub(crate) retry_after: Option<u64>,
+    pub(crate) retry_after: Option<Span>,
+    /// The cause, if there is more to say than the reason does.
     pub(crate) detail: Option<Arc<str>>,
     pub(crate) origin: Origin,
 }
 
+/// Who made a rejection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Origin {
-    /// Asked for by the application, which has already done some of the work.
+    /// The application asked a limit itself, and has already done some of the request's work.
     Caller,
-    /// The request never reached the service, so outer layers refund it.
+    /// A layer. The request never reached the service, so layers further out refund it.
     Layer,
+    /// A limit in shadow mode. The request went ahead.
     Shadow,
 }
 
 impl Rejection {
-    pub(crate) fn new(tag: &Arc<LimitInfo>, reason: Reason, retry_after: Option<u64>) -> Self {
-        Self { tag: tag.clone(), reason, retry_after, detail: None, origin: Origin::Caller }
+    /// Creates a rejection, as for a test. It says not to retry until it is given a
+    /// [wait](Self::with_retry_after).
+    ///
+    /// The name is cut to 64 characters, and any that a limit's name cannot have become `_`.
+    pub fn new(limit: &str, reason: Reason) -> Self {
+        let plain = |character| if is_name_character(character) { character } else { '_' };
+        let name: String = limit.chars().take(MAX_NAME_LENGTH).map(plain).collect();
+        Self::by(&LimitInfo::new(&name, true), reason, None)
+    }
+
+    /// Sets how long the client should wait before it tries again.
+    #[must_use]
+    pub fn with_retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait.into()), ..self }
+    }
+
+    pub(crate) fn by(limit: &Arc<LimitInfo>, reason: Reason, retry_after: Option<Span>) -> Self {
+        let limit = limit.clone();
+        Self { limit, position: 0, reason, retry_after, detail: None, origin: Origin::Caller }
+    }
+
+    pub(crate) fn at_position(self, position: u32) -> Self {
+        Self { position, ..self }
     }
 
     #[inline]
-    pub(crate) fn add_jitter(&mut self, most: u64) {
-        if let Some(wait) = self.retry_after.as_mut().filter(|_| most > 0) {
-            *wait = wait.saturating_add(fastrand::u64(..=most));
+    pub(crate) fn add_jitter(&mut self, most: Span) {
+        if let Some(wait) = self.retry_after.as_mut().filter(|_| !most.is_zero()) {
+            *wait = *wait + Span::nanos(fastrand::u64(..=most.as_nanos()));
         }
+    }
+
+    /// What layers further out count this as.
+    pub(crate) fn outcome(&self) -> Outcome {
+        Outcome::Refused { by_key: self.limit.is_keyed || !self.reason.is_limiting() }
     }
 
     /// The name of the limit that refused. Of several, the one with the longest wait.
     pub fn limit(&self) -> &str {
-        &self.tag.name
+        &self.limit.name
     }
 
     /// Why it refused.
@@ -142,7 +96,7 @@ impl Rejection {
 
     /// How long to wait before trying again. `None` if waiting does not help.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.retry_after.map(Duration::from_nanos)
+        self.retry_after.map(Duration::from)
     }
 
     /// Whether a limit in shadow mode only reports this, and the request went ahead.

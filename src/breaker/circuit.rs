@@ -1,32 +1,29 @@
-//! A circuit breaker's states: closed, open, and half-open.
+//! One circuit breaker's states: closed, open, and half-open.
 
-use crate::clock::SECOND;
+use crate::error::{ConfigError, require};
+use crate::monitor::snapshot::BreakerState;
+use crate::time::{Span, Timestamp};
 
 /// The window slides in this many steps.
 const BUCKETS: usize = 10;
-const PROBE_PATIENCE: u64 = 60 * SECOND;
-
-/// Where a circuit breaker stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BreakerState {
-    /// Requests pass.
-    Closed,
-    /// Requests are refused.
-    Open,
-    /// A few probes pass, to see whether the service has recovered.
-    HalfOpen,
-}
+/// Probes that have not ended after this long are given up, and new ones are let through.
+const PROBE_TIMEOUT: Span = Span::secs(60);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Thresholds {
     pub(crate) failure_rate: f64,
-    /// How long a slow call takes, and the share of them that opens the breaker.
-    pub(crate) slow: Option<(u64, f64)>,
-    pub(crate) window: u64,
+    pub(crate) slow: Option<SlowCalls>,
+    pub(crate) window: Span,
     pub(crate) min_calls: u32,
-    pub(crate) open_for: u64,
+    pub(crate) open_for: Span,
     pub(crate) probes: u32,
+}
+
+/// The breaker opens when the share `rate` of calls take `after` or longer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SlowCalls {
+    pub(crate) after: Span,
+    pub(crate) rate: f64,
 }
 
 impl Default for Thresholds {
@@ -34,43 +31,89 @@ impl Default for Thresholds {
         Self {
             failure_rate: 0.5,
             slow: None,
-            window: 10 * SECOND,
+            window: Span::secs(10),
             min_calls: 20,
-            open_for: 5 * SECOND,
+            open_for: Span::secs(5),
             probes: 3,
         }
     }
 }
 
-/// How a call went, or `None` if that says nothing.
-pub(crate) type Call = Option<Counts>;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Counts {
-    pub(crate) calls: u32,
-    pub(crate) failed: u32,
-    pub(crate) slow: u32,
+impl Thresholds {
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        let shares = [
+            ("failure_rate", Some(self.failure_rate)),
+            ("slow_calls", self.slow.map(|slow| slow.rate)),
+        ];
+        for (setting, share) in shares {
+            let message = "a breaker's shares must be above 0 and at most 1, such as 0.5 for half";
+            require(share.is_none_or(|share| share > 0.0 && share <= 1.0), setting, message)?;
+        }
+        let are_zero = [
+            ("window", self.window.is_zero()),
+            ("min_calls", self.min_calls == 0),
+            ("open_for", self.open_for.is_zero()),
+            ("probes", self.probes == 0),
+        ];
+        are_zero.into_iter().try_for_each(|(setting, is_zero)| {
+            require(!is_zero, setting, &format!("a breaker's {setting} must be above zero"))
+        })
+    }
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct CallCounts {
+    pub(super) calls: u32,
+    pub(super) failed: u32,
+    pub(super) slow: u32,
+}
+
+impl CallCounts {
+    fn plus(self, other: Self) -> Self {
+        Self {
+            calls: self.calls.saturating_add(other.calls),
+            failed: self.failed.saturating_add(other.failed),
+            slow: self.slow.saturating_add(other.slow),
+        }
+    }
+
+    fn has_bad_calls(self) -> bool {
+        self.failed > 0 || self.slow > 0
+    }
+
+    fn trips(self, thresholds: &Thresholds) -> bool {
+        let reaches = |count: u32, rate: f64| f64::from(count) >= rate * f64::from(self.calls);
+        self.calls >= thresholds.min_calls
+            && (reaches(self.failed, thresholds.failure_rate)
+                || thresholds.slow.is_some_and(|slow| reaches(self.slow, slow.rate)))
+    }
+}
+
+/// It counts a circuit's changes of phase. A call counts only in the generation that let it in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Generation(u64);
+
 #[derive(Debug, Default)]
-pub(crate) struct Circuit {
+pub(super) struct Circuit {
     phase: Phase,
-    changed_at: u64,
-    /// Calls that were let in before the last change of phase are not counted after it.
-    changes: u64,
-    pub(crate) used_at: u64,
-    pub(crate) served_at: u64,
+    changed_at: Timestamp,
+    generation: Generation,
+    pub(super) used_at: Timestamp,
+    pub(super) served_at: Timestamp,
 }
 
 #[derive(Debug)]
 enum Phase {
-    /// Each bucket has the number of its step of time.
-    Closed(Box<[(u64, Counts); BUCKETS]>),
+    Closed(Box<[Step; BUCKETS]>),
     Open,
-    HalfOpen {
-        out: u32,
-        passed: u32,
-    },
+    HalfOpen { in_flight: u32, passed: u32 },
+}
+
+/// The calls that ended in one step of the window. Steps are numbered from the epoch.
+#[derive(Debug, Default)]
+struct Step {
+    number: u64,
+    counts: CallCounts,
 }
 
 impl Default for Phase {
@@ -80,7 +123,7 @@ impl Default for Phase {
 }
 
 impl Circuit {
-    pub(crate) fn state(&self) -> BreakerState {
+    pub(super) fn state(&self) -> BreakerState {
         match self.phase {
             Phase::Closed(_) => BreakerState::Closed,
             Phase::Open => BreakerState::Open,
@@ -88,76 +131,72 @@ impl Circuit {
         }
     }
 
-    fn change(&mut self, phase: Phase, now: u64) {
-        (self.phase, self.changed_at, self.changes) = (phase, now, self.changes + 1);
+    fn change(&mut self, phase: Phase, now: Timestamp) {
+        (self.phase, self.changed_at, self.generation) =
+            (phase, now, Generation(self.generation.0 + 1));
     }
 
-    /// A pass to hand to [`Circuit::finish`], or how long to wait.
-    pub(crate) fn enter(&mut self, thresholds: &Thresholds, now: u64) -> Result<u64, u64> {
-        let ends_at = self.changed_at + thresholds.open_for;
+    /// Lets a call in, or says how long to wait.
+    pub(super) fn enter(
+        &mut self,
+        thresholds: &Thresholds,
+        now: Timestamp,
+    ) -> Result<Generation, Span> {
+        let open_until = self.changed_at + thresholds.open_for;
         match &mut self.phase {
             Phase::Closed(_) => {}
-            Phase::HalfOpen { out, passed } if *out + *passed < thresholds.probes => {
-                *out += 1;
+            Phase::HalfOpen { in_flight, passed } if *in_flight + *passed < thresholds.probes => {
+                *in_flight += 1
             }
-            Phase::Open if now < ends_at => return Err(ends_at - now),
-            // Probes that hang must not keep it from trying again, nor slow ones from counting.
-            Phase::HalfOpen { .. }
-                if now < self.changed_at + PROBE_PATIENCE.max(thresholds.open_for) =>
-            {
-                return Err(SECOND);
+            Phase::Open if now < open_until => return Err(open_until - now),
+            Phase::HalfOpen { .. } if now < open_until.max(self.changed_at + PROBE_TIMEOUT) => {
+                return Err(Span::SECOND);
             }
-            _ => self.change(Phase::HalfOpen { out: 1, passed: 0 }, now),
+            _ => self.change(Phase::HalfOpen { in_flight: 1, passed: 0 }, now),
         }
-        Ok(self.changes)
+        Ok(self.generation)
     }
 
-    pub(crate) fn finish(&mut self, thresholds: &Thresholds, pass: u64, call: Call, now: u64) {
+    /// `call` is `None` if it says nothing of the service.
+    pub(super) fn finish(
+        &mut self,
+        thresholds: &Thresholds,
+        generation: Generation,
+        call: Option<CallCounts>,
+        now: Timestamp,
+    ) {
         match (&mut self.phase, call) {
-            _ if pass != self.changes => {}
-            (Phase::Closed(buckets), Some(call)) => {
-                let step = now / (thresholds.window / BUCKETS as u64).max(1);
-                let (number, counts) = &mut buckets[step as usize % BUCKETS];
-                *counts = if *number == step { counts.plus(call) } else { call };
-                *number = step;
-                if call.failed + call.slow > 0 || counts.calls <= thresholds.min_calls {
-                    let recent =
-                        buckets.iter().filter(|(number, _)| number + BUCKETS as u64 > step);
+            _ if generation != self.generation => {}
+            (Phase::Closed(steps), Some(call)) => {
+                let number =
+                    now.since_epoch() / (thresholds.window / BUCKETS as u64).max(Span::nanos(1));
+                let step = &mut steps[number as usize % BUCKETS];
+                *step = Step {
+                    number,
+                    counts: if step.number == number { step.counts.plus(call) } else { call },
+                };
+                // A good call can trip it only by bringing the calls up to the minimum.
+                if call.has_bad_calls() || step.counts.calls <= thresholds.min_calls {
+                    let recent = steps.iter().filter(|step| step.number + BUCKETS as u64 > number);
                     if recent
-                        .fold(Counts::default(), |sum, (_, counts)| sum.plus(*counts))
+                        .fold(CallCounts::default(), |sum, step| sum.plus(step.counts))
                         .trips(thresholds)
                     {
                         self.change(Phase::Open, now);
                     }
                 }
             }
-            (Phase::HalfOpen { .. }, Some(call)) if call.failed + call.slow > 0 => {
+            (Phase::HalfOpen { .. }, Some(call)) if call.has_bad_calls() => {
                 self.change(Phase::Open, now)
             }
-            (Phase::HalfOpen { out, passed }, call) => {
-                (*out, *passed) = (out.saturating_sub(1), *passed + u32::from(call.is_some()));
+            (Phase::HalfOpen { in_flight, passed }, call) => {
+                (*in_flight, *passed) =
+                    (in_flight.saturating_sub(1), *passed + u32::from(call.is_some()));
                 if *passed >= thresholds.probes {
                     self.change(Phase::default(), now);
                 }
             }
             _ => {}
         }
-    }
-}
-
-impl Counts {
-    fn plus(self, other: Self) -> Self {
-        Self {
-            calls: self.calls.saturating_add(other.calls),
-            failed: self.failed.saturating_add(other.failed),
-            slow: self.slow.saturating_add(other.slow),
-        }
-    }
-
-    fn trips(self, thresholds: &Thresholds) -> bool {
-        let reaches = |count: u32, rate: f64| f64::from(count) >= rate * f64::from(self.calls);
-        self.calls >= thresholds.min_calls
-            && (reaches(self.failed, thresholds.failure_rate)
-                || thresholds.slow.is_some_and(|(_, rate)| reaches(self.slow, rate)))
     }
 }

@@ -1,25 +1,18 @@
-//! The circuit breaker as a gate.
+//! The circuit breaker layer and its builder.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::request::Parts;
 
-use super::breakers::Breakers;
-use super::circuit::Thresholds;
-use crate::clock::nanos;
-use crate::error::{ConfigError, check_name, or_panic, require};
-use crate::gate::builder::{Buildable, Builder};
-use crate::gate::common::Common;
-use crate::gate::gate::{Entry, Gate, Glance, Refusal};
+use super::circuit::{SlowCalls, Thresholds};
+use super::gate::{BreakerGate, BreakerSettings};
+use crate::error::{ConfigError, or_panic};
+use crate::gate::builder::{CommonBuilder, Uses};
+use crate::gate::core::LayerCore;
 use crate::gate::layer::gate_layer;
-use crate::http::answer::Answers;
+use crate::gate::setters::{layer_builder, setters};
 use crate::key::key::Key;
-use crate::key::value::KeyWriter;
-use crate::limit_info::LimitInfo;
-use crate::monitor::timer::{Classifier, RequestTimer};
-use crate::rate::charge::Site;
 
 /// Stops calling a service that keeps failing, and answers 503 until it has recovered.
 ///
@@ -33,23 +26,9 @@ use crate::rate::charge::Site;
 /// # use tower_weir::*;
 /// let for_each_upstream = CircuitBreakerLayer::keyed(Key::upstream()).outbound();
 /// ```
-pub struct CircuitBreakerLayer<R = Parts>(Arc<BreakerGate<R>>);
+pub struct CircuitBreakerLayer<R = Parts>(Arc<LayerCore<BreakerGate<R>, R>>);
 
-struct BreakerGate<R> {
-    breakers: Arc<Breakers>,
-    key: Option<Key<R>>,
-    common: Common<R>,
-}
-
-/// What a [`Builder`] of circuit breakers collects.
-pub struct BreakerSettings<R> {
-    name: String,
-    key: Option<Key<R>>,
-    thresholds: Thresholds,
-    counts_limiting: bool,
-}
-
-gate_layer!(CircuitBreakerLayer);
+gate_layer!(CircuitBreakerLayer, BreakerGate<R>);
 
 impl Default for CircuitBreakerLayer {
     fn default() -> Self {
@@ -58,29 +37,31 @@ impl Default for CircuitBreakerLayer {
 }
 
 impl CircuitBreakerLayer {
-    /// One breaker for the whole service.
+    /// Creates one breaker for the whole service.
     pub fn new() -> Self {
         or_panic(Self::builder().build())
     }
 
-    /// For other thresholds.
-    pub fn builder() -> Builder<Self> {
+    /// Starts a builder, for other thresholds.
+    pub fn builder() -> CircuitBreakerLayerBuilder {
         Self::builder_for()
     }
 
-    /// For a service whose requests are `R` and not HTTP.
-    pub fn builder_for<R: 'static>() -> Builder<CircuitBreakerLayer<R>> {
-        Builder::new(BreakerSettings {
+    /// Starts a builder for a service whose requests are `R` and not HTTP.
+    pub fn builder_for<R: Send + 'static>() -> CircuitBreakerLayerBuilder<R> {
+        let thresholds = Thresholds::default();
+        let settings = BreakerSettings {
             name: "breaker".into(),
             key: None,
-            thresholds: Thresholds::default(),
+            thresholds,
             counts_limiting: false,
-        })
+        };
+        CircuitBreakerLayerBuilder { common: CommonBuilder::new(), settings }
     }
 }
 
-impl<R: 'static> CircuitBreakerLayer<R> {
-    /// A breaker for each value of `key`.
+impl<R: Send + 'static> CircuitBreakerLayer<R> {
+    /// Creates a breaker for each value of `key`.
     ///
     /// # Panics
     /// If the key cannot work.
@@ -90,20 +71,45 @@ impl<R: 'static> CircuitBreakerLayer<R> {
     }
 }
 
-impl<R: 'static> Builder<CircuitBreakerLayer<R>> {
-    /// A breaker for each value of `key`.
+/// Sets up a [`CircuitBreakerLayer`].
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::*;
+/// let layer = CircuitBreakerLayer::builder()
+///     .slow_calls(Duration::from_secs(2), 0.5)
+///     .open_for(Duration::from_secs(30))
+///     .build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
+///
+/// An open breaker answers 503, or gRPC 14. So it has [`respond_with`](Self::respond_with), and no `status`:
+///
+/// ```compile_fail,E0599
+/// tower_weir::CircuitBreakerLayer::builder().status(http::StatusCode::GONE);
+/// ```
+#[must_use]
+pub struct CircuitBreakerLayerBuilder<R = Parts> {
+    common: CommonBuilder<R>,
+    settings: BreakerSettings<R>,
+}
+
+layer_builder!(CircuitBreakerLayerBuilder<R>);
+
+impl<R: Send + 'static> CircuitBreakerLayerBuilder<R> {
+    /// Gives each value of `key` a breaker of its own.
     pub fn by(mut self, key: impl Into<Key<R>>) -> Self {
-        self.settings.key = Some(key.into());
+        self.settings.key = Some(key.into().0);
         self
     }
 
-    /// The name that refusals give; `breaker` by default.
+    /// Sets the name that refusals give. The default is `breaker`.
     pub fn name(mut self, name: impl Into<String>) -> Self {
         self.settings.name = name.into();
         self
     }
 
-    /// The share of calls that must fail for it to open; 0.5 by default.
+    /// Sets the share of calls that must fail for it to open. The default is 0.5.
     pub fn failure_rate(mut self, share: f64) -> Self {
         self.settings.thresholds.failure_rate = share;
         self
@@ -111,24 +117,25 @@ impl<R: 'static> Builder<CircuitBreakerLayer<R>> {
 
     /// Also opens when this share of calls take `slow` or longer to their response's head.
     pub fn slow_calls(mut self, slow: Duration, share: f64) -> Self {
-        self.settings.thresholds.slow = Some((nanos(slow), share));
+        self.settings.thresholds.slow = Some(SlowCalls { after: slow.into(), rate: share });
         self
     }
 
-    /// Over how long shares are taken, and how many calls that must hold; 10 s and 20 by default.
+    /// Sets over how long shares are taken, and how many calls there must be in that time. The
+    /// defaults are 10 s and 20.
     pub fn window(mut self, window: Duration, min_calls: u32) -> Self {
-        (self.settings.thresholds.window, self.settings.thresholds.min_calls) =
-            (nanos(window), min_calls);
+        self.settings.thresholds =
+            Thresholds { window: window.into(), min_calls, ..self.settings.thresholds };
         self
     }
 
-    /// How long it stays open before it probes; 5 s by default.
+    /// Sets how long it stays open before it probes. The default is 5 s.
     pub fn open_for(mut self, duration: Duration) -> Self {
-        self.settings.thresholds.open_for = nanos(duration);
+        self.settings.thresholds.open_for = duration.into();
         self
     }
 
-    /// How many probes must succeed for it to close, and may be out at once; 3 by default.
+    /// Sets how many probes may be out at once, and must succeed for it to close. The default is 3.
     pub fn probes(mut self, probes: u32) -> Self {
         self.settings.thresholds.probes = probes;
         self
@@ -140,95 +147,23 @@ impl<R: 'static> Builder<CircuitBreakerLayer<R>> {
         self.settings.counts_limiting = true;
         self
     }
+
+    /// Builds the layer.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] for the first setting that is invalid or would have no effect.
+    pub fn build(self) -> Result<CircuitBreakerLayer<R>, ConfigError> {
+        let uses = Uses { priority_needs: Some("shed_while"), ..Uses::ALL };
+        let core = self
+            .common
+            .build(|common| Ok((BreakerGate::new(self.settings, &common.environment)?, uses)));
+        core.map(CircuitBreakerLayer)
+    }
+
+    setters!(every_builder<R>);
+    setters!(classify);
 }
 
-impl<R> BreakerSettings<R> {
-    fn check(&self) -> Result<(), ConfigError> {
-        let Thresholds { failure_rate, slow, window, min_calls, open_for, probes } =
-            self.thresholds;
-        let is_share = |share: f64| share > 0.0 && share <= 1.0;
-        check_name(&self.name)?;
-        require(
-            is_share(failure_rate) && slow.is_none_or(|(_, share)| is_share(share)),
-            "a breaker's shares must be above 0 and at most 1, such as 0.5 for half",
-        )?;
-        require(
-            window > 0 && open_for > 0 && min_calls > 0 && probes > 0,
-            "a breaker's window, minimum of calls, open_for and probes must all be above zero",
-        )
-    }
+impl CircuitBreakerLayerBuilder {
+    setters!(http);
 }
-
-impl<R: 'static> Buildable for CircuitBreakerLayer<R> {
-    type Request = R;
-    type Settings = BreakerSettings<R>;
-
-    fn build(
-        common: Common<R>,
-        site: Site,
-        settings: BreakerSettings<R>,
-    ) -> Result<Self, ConfigError> {
-        let checked = settings.key.as_ref().map_or(Ok(()), Key::check).and(settings.check());
-        let local =
-            require(site.store.is_none(), "a breaker is kept in each process; remove the store");
-        let Answers { status, grpc_code, .. } = common.options.answers;
-        let unchanged = require(
-            status.is_none() && grpc_code.is_none(),
-            "an open breaker answers 503, or gRPC 14; for another answer, use respond_with",
-        );
-        checked.and(local).and(unchanged).map_err(|error| error.in_limit(&settings.name))?;
-        let BreakerSettings { name, key, thresholds, counts_limiting } = settings;
-        let judge = Classifier::new(&site.clock, common.options.classifier.clone());
-        let breakers = Breakers::new(
-            LimitInfo::new(&name, key.is_some()),
-            judge,
-            thresholds,
-            counts_limiting,
-        )?;
-        let described = breakers.clone();
-        common.describe_with(move |snapshot| snapshot.limits.push(described.snapshot()));
-        Ok(Self(Arc::new(BreakerGate { breakers, key, common })))
-    }
-}
-
-impl<R: 'static> BreakerGate<R> {
-    fn decide(&self, head: &R) -> Result<Option<RequestTimer>, Refusal> {
-        let rejection = match self.key.as_ref().map_or(Ok(0), |key| key.of(head, KeyWriter::new()))
-        {
-            Ok(key) => return Ok(Some(self.breakers.enter(key)?)),
-            Err(miss) => miss.rejection(&self.breakers.tag),
-        };
-        rejection.map_or(Ok(None), |rejection| Err(rejection.into()))
-    }
-}
-
-impl<R: Send + 'static> Gate for CircuitBreakerLayer<R> {
-    type Head = R;
-    type Transport = R;
-    type Ticket = Option<RequestTimer>;
-    type Pass = Infallible;
-    type Wait = ();
-
-    fn common(&self) -> &Common<R> {
-        &self.0.common
-    }
-
-    fn enter(&self, head: &mut R, _: Option<Glance>) -> Entry<Self::Ticket, ()> {
-        if self.0.common.is_exempt(head) {
-            Entry::Now(None)
-        } else if self.0.key.as_ref().is_some_and(|key| !key.lookups.is_empty()) {
-            Entry::Later(())
-        } else {
-            self.0.decide(head).map_or_else(Entry::Refused, Entry::Now)
-        }
-    }
-
-    async fn wait(&self, (): (), head: &mut R) -> Result<Self::Ticket, Refusal> {
-        if let Some(key) = &self.0.key {
-            key.look_up(head).await;
-        }
-        self.0.decide(head)
-    }
-}
-
-opaque_debug!(BreakerSettings<R>);

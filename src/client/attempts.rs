@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tower_service::Service;
 
@@ -11,11 +10,19 @@ use super::budget::RetryBudget;
 use super::exchange;
 use super::exchange::{AttemptResult, Exchange, Fate};
 use super::hints::Hint;
-use crate::clock::{Clock, SECOND, nanos};
+use crate::clock::Clock;
 use crate::error::BoxError;
-use crate::key::key::Reader;
+use crate::key::source::Reader;
+use crate::time::Span;
 
 /// An attempt's time-out, or the deadline for all of them, has passed.
+///
+/// ```
+/// # use tower_weir::{BoxError, client::TimedOut};
+/// fn has_timed_out(error: &BoxError) -> bool {
+///     error.is::<TimedOut>()
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TimedOut;
@@ -37,9 +44,9 @@ pub(super) struct RetryPolicy<R> {
 pub(super) struct RetrySettings {
     pub(super) max_attempts: u32,
     pub(super) backoff: Backoff,
-    pub(super) max_wait: u64,
-    pub(super) attempt_timeout: Option<u64>,
-    pub(super) deadline: Option<u64>,
+    pub(super) max_wait: Span,
+    pub(super) attempt_timeout: Option<Span>,
+    pub(super) deadline: Option<Span>,
     pub(super) buffer_limit: usize,
     pub(super) budget: Arc<RetryBudget>,
     pub(super) clock: Clock,
@@ -47,26 +54,32 @@ pub(super) struct RetrySettings {
 
 impl<R: 'static> RetryPolicy<R> {
     /// How long to wait before trying again, if that is allowed and leaves some of `time_left`.
-    fn pause(&self, head: &R, ending: AttemptResult, failure: u32, time_left: u64) -> Option<u64> {
+    fn pause(
+        &self,
+        head: &R,
+        attempted: AttemptResult,
+        failure: u32,
+        time_left: Span,
+    ) -> Option<Span> {
         let RetrySettings { max_attempts, backoff, max_wait, .. } = &self.settings;
         let is_safe =
             || exchange::is_idempotent(head) || self.idempotent.as_ref().is_some_and(|is| is(head));
         if failure + 1 >= *max_attempts
-            || ending.fate == Fate::Final
-            || (ending.fate == Fate::Unknown && !is_safe())
+            || attempted.fate == Fate::Final
+            || (attempted.fate == Fate::Unknown && !is_safe())
         {
             return None;
         }
-        let least = match ending.hint {
+        let least = match attempted.hint {
             Some(Hint::Never) => return None,
             Some(Hint::After(wait)) => Some(wait).filter(|wait| wait <= max_wait)?,
-            None => nanos(backoff.delay(failure)),
+            None => backoff.delay(failure).into(),
         };
         // Clients that were turned away together must not come back together.
-        let is_crowd = ending.hint.is_some() || ending.fate == Fate::Refused;
-        let spread = if is_crowd { (least / 10).max(SECOND) } else { 0 };
-        let spare = time_left.checked_sub(least).filter(|spare| *spare > 0)?;
-        Some(least + nanos(backoff.up_to(Duration::from_nanos(spread.min(spare / 2)))))
+        let is_crowd = attempted.hint.is_some() || attempted.fate == Fate::Refused;
+        let spread = if is_crowd { (least / 10).max(Span::SECOND) } else { Span::ZERO };
+        let spare = Some(time_left - least).filter(|spare| !spare.is_zero())?;
+        Some(least + backoff.up_to(spread.min(spare / 2).into()).into())
     }
 
     /// `service` must be ready.
@@ -83,11 +96,8 @@ impl<R: 'static> RetryPolicy<R> {
         let (head, original) = R::keep(request, self.settings.buffer_limit);
         let (host, own_deadline, mut now) =
             (exchange::host(&head), exchange::own_deadline(&head), clock.now());
-        let deadline = own_deadline
-            .into_iter()
-            .chain(self.settings.deadline)
-            .min()
-            .map(|span| now.saturating_add(span));
+        let deadline =
+            own_deadline.into_iter().chain(self.settings.deadline).min().map(|span| now + span);
         budget.count_request(host, now);
 
         let mut request = head.copy(&original).ok_or("the request's body cannot be sent")?;
@@ -107,19 +117,19 @@ impl<R: 'static> RetryPolicy<R> {
                         .await
                         .unwrap_or_else(|| Err(TimedOut.into())),
                 };
-            let ending = match &result {
-                Ok(response) => R::ending(response, || clock.now()),
-                Err(error) => exchange::ending_of_error(&head, &**error),
+            let attempted = match &result {
+                Ok(response) => R::result(response, || clock.now()),
+                Err(error) => exchange::result_of_error(&head, &**error),
             };
-            if ending.fate == Fate::Final {
+            if attempted.fate == Fate::Final {
                 return result;
             }
 
             now = clock.now();
-            let time_left = deadline.map_or(u64::MAX, |deadline| deadline.saturating_sub(now));
-            let is_free = ending.fate == Fate::Refused && ending.hint.is_some();
+            let time_left = deadline.map_or(Span::FOREVER, |deadline| deadline - now);
+            let is_free = attempted.fate == Fate::Refused && attempted.hint.is_some();
             let pause = self
-                .pause(&head, ending, failure, time_left)
+                .pause(&head, attempted, failure, time_left)
                 .filter(|_| is_free || budget.take_retry(host, now));
             // The copy is made before the pause, as that stops the last attempt from reading on.
             let Some((pause, copy)) = pause.and_then(|pause| Some((pause, head.copy(&original)?)))
@@ -128,10 +138,10 @@ impl<R: 'static> RetryPolicy<R> {
             };
             drop(result);
             (request, failure) = (copy, failure + 1);
-            clock.sleep_until(now.saturating_add(pause)).await;
+            clock.sleep_until(now + pause).await;
             now = clock.now();
             if let Some(deadline) = deadline.filter(|_| own_deadline.is_some()) {
-                R::set_time_left(&mut request, deadline.saturating_sub(now));
+                R::set_time_left(&mut request, deadline - now);
             }
         }
     }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::time::Span;
+
 /// A schedule of delays. It works alone too, as for spreading periodic jobs.
 ///
 /// ```
@@ -83,7 +85,7 @@ impl Backoff {
 
     pub(super) fn up_to(&self, most: Duration) -> Duration {
         Duration::from_nanos(if self.jitter {
-            fastrand::u64(..=crate::clock::nanos(most))
+            fastrand::u64(..=Span::from(most).as_nanos())
         } else {
             0
         })

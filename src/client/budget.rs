@@ -3,67 +3,83 @@
 //! tower's `TpsBudget` cannot go below one retry a second, which would double a quiet client's load.
 
 use super::host::MAX_HOSTS;
-use crate::clock::SECOND;
-use crate::error::or_panic;
-use crate::util::table::sharded::{EvictionPolicy, EvictionRank, Table};
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
+use crate::util::table::eviction::{EvictionPolicy, EvictionRank};
+use crate::util::table::sharded::Table;
 
-/// Requests count for the last ten seconds and retries for eleven, as the newest is only begun.
+/// Retries count for this many seconds. Requests count for one less, because the newest second has
+/// only begun, and the share must hold for any ten.
 const SECONDS: usize = 11;
 
 #[derive(Debug)]
 pub(super) struct RetryBudget {
     share: f64,
     floor: u32,
-    hosts: Table<Recent>,
+    hosts: Table<ForgetAfterTheWindow>,
 }
 
 #[derive(Debug, Default)]
-struct Recent {
+struct RecentAttempts {
+    /// The newest second, counted from the epoch.
     second: u64,
-    /// Requests and retries, for each second modulo `SECONDS`.
-    counts: [(u32, u32); SECONDS],
+    /// For each second, modulo `SECONDS`.
+    counts: [Attempts; SECONDS],
 }
 
-impl EvictionPolicy<Recent> for RetryBudget {
-    fn worth(&self, recent: &Recent, now: u64) -> EvictionRank {
-        EvictionRank::until((recent.second + SECONDS as u64) * SECOND, now)
+#[derive(Clone, Copy, Debug, Default)]
+struct Attempts {
+    requests: u32,
+    retries: u32,
+}
+
+#[derive(Clone)]
+struct ForgetAfterTheWindow;
+
+impl EvictionPolicy for ForgetAfterTheWindow {
+    type Value = RecentAttempts;
+
+    fn rank(&self, recent: &RecentAttempts, now: Timestamp) -> EvictionRank {
+        EvictionRank::until(Timestamp::EPOCH + Span::secs(recent.second + SECONDS as u64), now)
     }
 }
 
 impl RetryBudget {
     pub(super) fn new(share: f64, floor: u32) -> Self {
-        Self { share, floor, hosts: or_panic(Table::new(MAX_HOSTS)) }
+        Self { share, floor, hosts: Table::new(MAX_HOSTS, ForgetAfterTheWindow) }
     }
 
-    fn with<T>(
+    /// Gives `edit` the host's counts, and the index of the present second.
+    fn edit<T>(
         &self,
-        host: u64,
-        now: u64,
-        work: impl FnOnce(&mut [(u32, u32); SECONDS], usize) -> T,
+        host: KeyHash,
+        now: Timestamp,
+        edit: impl FnOnce(&mut [Attempts; SECONDS], usize) -> T,
     ) -> Option<T> {
-        self.hosts.edit(host, now, self, |recent, now| {
-            let second = now / SECOND;
+        self.hosts.edit(host, now, |recent, now| {
+            let second = now.since_epoch() / Span::SECOND;
             for passed in (recent.second + 1..=second).take(SECONDS) {
-                recent.counts[passed as usize % SECONDS] = (0, 0);
+                recent.counts[passed as usize % SECONDS] = Attempts::default();
             }
             recent.second = second;
-            work(&mut recent.counts, second as usize % SECONDS)
+            edit(&mut recent.counts, second as usize % SECONDS)
         })
     }
 
-    pub(super) fn count_request(&self, host: u64, now: u64) {
-        self.with(host, now, |counts, current| {
-            counts[current].0 = counts[current].0.saturating_add(1)
+    pub(super) fn count_request(&self, host: KeyHash, now: Timestamp) {
+        self.edit(host, now, |counts, present| {
+            counts[present].requests = counts[present].requests.saturating_add(1)
         });
     }
 
-    pub(super) fn take_retry(&self, host: u64, now: u64) -> bool {
-        let taken = self.with(host, now, |counts, current| {
-            let requests = counts.iter().map(|(requests, _)| f64::from(*requests)).sum::<f64>()
-                - f64::from(counts[(current + 1) % SECONDS].0);
-            let retries: f64 = counts.iter().map(|(_, retries)| f64::from(*retries)).sum();
+    pub(super) fn take_retry(&self, host: KeyHash, now: Timestamp) -> bool {
+        let taken = self.edit(host, now, |counts, present| {
+            let oldest = counts[(present + 1) % SECONDS];
+            let requests = counts.iter().map(|second| f64::from(second.requests)).sum::<f64>()
+                - f64::from(oldest.requests);
+            let retries: f64 = counts.iter().map(|second| f64::from(second.retries)).sum();
             let is_within = retries + 1.0 <= self.share * requests + f64::from(self.floor);
-            counts[current].1 = counts[current].1.saturating_add(is_within.into());
+            counts[present].retries = counts[present].retries.saturating_add(is_within.into());
             is_within
         });
         taken.unwrap_or(false)

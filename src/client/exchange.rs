@@ -9,12 +9,12 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use super::hints::{Hint, hint};
 use super::host::host_of;
 use super::replay::Replayable;
-use crate::clock::MILLISECOND;
-use crate::concurrency::adaptive::controller::Signal;
 use crate::http::grpc;
 use crate::http::head::as_http;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Signal};
 use crate::rejection::{Origin, Rejection};
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
 
 /// What hyper-util's client, and so reqwest, says when it has made no connection. Its text is
 /// compared, because its type would bring in all of hyper. A test holds it to the real client.
@@ -22,7 +22,13 @@ const HYPER_CONNECT_ERROR: &str = "client error (Connect)";
 
 /// Marks a request as safe to send twice. Insert it into the request's extensions, as for an RPC
 /// that only reads.
+///
+/// ```
+/// # use tower_weir::client::Idempotent;
+/// let search = http::Request::post("/search").extension(Idempotent).body("cats");
+/// ```
 #[derive(Clone, Copy, Debug)]
+#[expect(clippy::exhaustive_structs, reason = "it is a marker, which users write as a value")]
 pub struct Idempotent;
 
 /// What became of an attempt.
@@ -51,9 +57,9 @@ pub trait Exchange<Req, Res>: Sized + Send + 'static {
     fn copy(&self, original: &Self::Original) -> Option<Req>;
 
     /// Tells the server how much of the caller's own deadline is left.
-    fn set_time_left(_request: &mut Req, _left: u64) {}
+    fn set_time_left(_request: &mut Req, _left: Span) {}
 
-    fn ending(response: &Res, now: impl FnOnce() -> u64) -> AttemptResult;
+    fn result(response: &Res, now: impl FnOnce() -> Timestamp) -> AttemptResult;
 }
 
 impl<B: Replayable, ResBody> Exchange<Request<B>, Response<ResBody>> for Parts {
@@ -68,16 +74,16 @@ impl<B: Replayable, ResBody> Exchange<Request<B>, Response<ResBody>> for Parts {
         B::replay(original).map(|body| Request::from_parts(self.clone(), body))
     }
 
-    fn set_time_left(request: &mut Request<B>, left: u64) {
-        // It has room for eight digits. A longer one is as good as unchanged.
-        let millis = Some(left.div_ceil(MILLISECOND)).filter(|millis| *millis < 100_000_000);
+    fn set_time_left(request: &mut Request<B>, left: Span) {
+        // The header has room for eight digits. A longer time-out is left as it is, as it has hardly shrunk.
+        let millis = Some(left.div_ceil(Span::MILLISECOND)).filter(|millis| *millis < 100_000_000);
         let value = millis.and_then(|millis| HeaderValue::try_from(format!("{millis}m")).ok());
         if let Some((timeout, value)) = request.headers_mut().get_mut(grpc::TIMEOUT).zip(value) {
             *timeout = value;
         }
     }
 
-    fn ending(response: &Response<ResBody>, now: impl FnOnce() -> u64) -> AttemptResult {
+    fn result(response: &Response<ResBody>, now: impl FnOnce() -> Timestamp) -> AttemptResult {
         let (status, headers) = (response.status(), response.headers());
         let code = grpc::status(headers).filter(|_| status == StatusCode::OK);
         let outcome = code.map_or(Outcome::Http(status), Outcome::Grpc);
@@ -103,16 +109,16 @@ impl<R: Clone + Send + 'static, Res> Exchange<R, Res> for R {
         Some(self.clone())
     }
 
-    fn ending(_: &Res, _: impl FnOnce() -> u64) -> AttemptResult {
+    fn result(_: &Res, _: impl FnOnce() -> Timestamp) -> AttemptResult {
         AttemptResult { fate: Fate::Final, hint: None }
     }
 }
 
-pub(super) fn host<R: 'static>(head: &R) -> u64 {
-    as_http(head).map_or(0, |head| host_of(&head.uri))
+pub(super) fn host<R: 'static>(head: &R) -> KeyHash {
+    as_http(head).map_or(KeyHash::NONE, |head| host_of(&head.uri))
 }
 
-pub(super) fn own_deadline<R: 'static>(head: &R) -> Option<u64> {
+pub(super) fn own_deadline<R: 'static>(head: &R) -> Option<Span> {
     grpc::timeout(&as_http(head)?.headers)
 }
 
@@ -124,11 +130,12 @@ pub(super) fn is_idempotent<R: 'static>(head: &R) -> bool {
     })
 }
 
-pub(super) fn ending_of_error<R: 'static>(
+pub(super) fn result_of_error<R: 'static>(
     head: &R,
     error: &(dyn Error + 'static),
 ) -> AttemptResult {
-    // One that a service passes up from inside its own work may come after that work's effects.
+    // Only a layer's rejection shows that nothing was done. A service may pass up one of its own
+    // after its work has had effects.
     if let Some(rejection) =
         error.downcast_ref::<Rejection>().filter(|rejection| rejection.origin == Origin::Layer)
     {

@@ -1,21 +1,19 @@
 //! What a response says about when to come back. Whatever is malformed is ignored.
 
-use std::time::UNIX_EPOCH;
-
 use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName};
 use sfv::{List, ListEntry, Parser};
 
-use crate::clock::{FOREVER, MILLISECOND, SECOND, nanos};
 use crate::http::grpc;
 use crate::http::quota_headers::{LEGACY_REMAINING, LEGACY_RESET, POLICY, RATELIMIT};
+use crate::time::{Span, Timestamp};
 
 /// Longer headers are not read.
 const MAX_BYTES: usize = 4_096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Hint {
-    After(u64),
+    After(Span),
     Never,
 }
 
@@ -23,45 +21,40 @@ pub(super) enum Hint {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Allowance {
     pub(super) remaining: u64,
-    pub(super) renews_after: Option<u64>,
+    pub(super) renews_after: Option<Span>,
     /// The time between requests at its policy's rate.
-    pub(super) interval: Option<u64>,
+    pub(super) interval: Option<Span>,
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
     headers.get(name).filter(|value| value.len() <= MAX_BYTES)?.to_str().ok().map(str::trim)
 }
 
-/// Digits only. Too many of them are a very long time, and not a malformed one.
+/// Reads digits only. A number that is too large counts as a very long time, and not as malformed.
 fn number(text: &str) -> Option<u64> {
     (!text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()))
         .then(|| text.parse().unwrap_or(u64::MAX))
 }
 
-fn in_units(count: u64, unit: u64) -> u64 {
-    count.saturating_mul(unit).min(FOREVER)
+fn date(text: &str) -> Option<Timestamp> {
+    httpdate::parse_http_date(text).ok().map(Timestamp::from)
 }
 
-fn date(text: &str) -> Option<u64> {
-    httpdate::parse_http_date(text).ok()?.duration_since(UNIX_EPOCH).ok().map(nanos)
+/// It counts from the server's `Date` if there is one, so that a client whose clock is ahead does
+/// not come back early.
+fn until(time: Timestamp, headers: &HeaderMap, now: Timestamp) -> Span {
+    time - text(headers, &DATE).and_then(date).unwrap_or(now)
 }
 
-/// From the server's own clock if it gives that, so that skew cannot make a client early.
-fn until(time: u64, headers: &HeaderMap, now: u64) -> u64 {
-    time.saturating_sub(text(headers, &DATE).and_then(date).unwrap_or(now))
-}
-
-pub(super) fn hint(headers: &HeaderMap, now: u64) -> Option<Hint> {
+pub(super) fn hint(headers: &HeaderMap, now: Timestamp) -> Option<Hint> {
     let pushback = text(headers, &grpc::PUSHBACK);
     if pushback.and_then(|text| text.strip_prefix('-')).and_then(number).is_some() {
         return Some(Hint::Never);
     }
-    let pushback = pushback.and_then(number).map(|millis| in_units(millis, MILLISECOND));
+    let pushback = pushback.and_then(number).map(Span::millis);
     let retry_after = || {
         let given = text(headers, &RETRY_AFTER)?;
-        number(given)
-            .map(|seconds| in_units(seconds, SECOND))
-            .or_else(|| Some(until(date(given)?, headers, now)))
+        number(given).map(Span::secs).or_else(|| Some(until(date(given)?, headers, now)))
     };
     let spent =
         || allowance(headers, now).filter(|allowance| allowance.remaining == 0)?.renews_after;
@@ -95,7 +88,7 @@ fn items(
     entries.filter_map(read).collect()
 }
 
-pub(super) fn allowance(headers: &HeaderMap, now: u64) -> Option<Allowance> {
+pub(super) fn allowance(headers: &HeaderMap, now: Timestamp) -> Option<Allowance> {
     let states = items(headers, &RATELIMIT, [&["r", "a"], &["t", "w"]]).into_iter();
     let tightest = states
         .filter_map(|(name, [remaining, seconds])| {
@@ -107,12 +100,12 @@ pub(super) fn allowance(headers: &HeaderMap, now: u64) -> Option<Allowance> {
         let named = policies.iter().filter(|(given, _)| name.is_none_or(|name| name == given));
         named
             .filter_map(|(_, [count, seconds])| {
-                in_units((*seconds)?, SECOND).checked_div((*count)?)
+                Some(Span::secs((*seconds)?) / count.filter(|count| *count > 0)?)
             })
             .max()
     };
     if let Some((remaining, seconds, name)) = tightest {
-        let renews_after = seconds.0.map(|seconds| in_units(seconds, SECOND));
+        let renews_after = seconds.0.map(Span::secs);
         return Some(Allowance { remaining, renews_after, interval: interval(Some(&name)) });
     }
     let Some(remaining) = text(headers, &LEGACY_REMAINING).and_then(number) else {
@@ -127,8 +120,8 @@ pub(super) fn allowance(headers: &HeaderMap, now: u64) -> Option<Allowance> {
         .and_then(|text| text.parse::<f64>().ok())
         .filter(|number| number.is_finite() && *number >= 0.0)
         .map(|number| if number > 1e12 { number / 1e3 } else { number });
-    let renews_after = reset.map(|seconds| match in_units(seconds.ceil() as u64, SECOND) {
-        time if seconds > 1e9 => until(time, headers, now),
+    let renews_after = reset.map(|seconds| match Span::secs(seconds.ceil() as u64) {
+        span if seconds > 1e9 => until(Timestamp::EPOCH + span, headers, now),
         span => span,
     });
     Some(Allowance { remaining, renews_after, interval: interval(None) })

@@ -18,10 +18,11 @@ mod host;
 mod replay;
 mod retry;
 mod throttle;
+mod throttle_gate;
 
 pub use attempts::TimedOut;
 pub use backoff::Backoff;
 pub use exchange::Idempotent;
 pub use replay::{ReplayBody, Replayable};
 pub use retry::{Retry, RetryLayer};
-pub use throttle::ThrottleLayer;
+pub use throttle::{ThrottleLayer, ThrottleLayerBuilder};

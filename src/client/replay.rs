@@ -19,6 +19,12 @@ const FRAME_OVERHEAD: usize = size_of::<Bytes>();
 ///
 /// Bodies that are whole in memory are cloned. Streams are recorded as they are sent. To retry any
 /// other type, make [`ReplayBody`] the client's body.
+///
+/// ```
+/// # use tower_weir::client::Replayable;
+/// let original = String::from("order 17").record(1_024);
+/// assert_eq!(String::replay(&original).as_deref(), Some("order 17"));
+/// ```
 #[diagnostic::on_unimplemented(
     note = "use `ReplayBody` as the client's body, and `ReplayBody::new(body)` in requests"
 )]
@@ -76,8 +82,13 @@ recorded! {
 }
 
 /// Any body, recorded as it is sent so that it can be sent again.
+///
+/// ```
+/// # use tower_weir::client::ReplayBody;
+/// let request = http::Request::new(ReplayBody::new(String::from("order 17")));
+/// ```
 pub struct ReplayBody {
-    tape: Arc<Mutex<Tape>>,
+    recording: Arc<Mutex<Recording>>,
     attempt: u32,
     /// The frames and bytes that this attempt has sent.
     position: usize,
@@ -85,7 +96,7 @@ pub struct ReplayBody {
     has_sent_trailers: bool,
 }
 
-struct Tape {
+struct Recording {
     source: UnsyncBoxBody<Bytes, BoxError>,
     size: SizeHint,
     frames: Vec<Bytes>,
@@ -104,7 +115,7 @@ impl ReplayBody {
         let source =
             body.map_frame(|frame| frame.map_data(|mut data| data.copy_to_bytes(data.remaining())));
         let source = source.map_err(Into::into).boxed_unsync();
-        let tape = Tape {
+        let recording = Recording {
             source,
             size,
             frames: Vec::new(),
@@ -114,7 +125,7 @@ impl ReplayBody {
             attempts: 0,
         };
         Self {
-            tape: Arc::new(tape.into()),
+            recording: Arc::new(recording.into()),
             attempt: 0,
             position: 0,
             sent: 0,
@@ -122,8 +133,8 @@ impl ReplayBody {
         }
     }
 
-    fn tape(&self) -> MutexGuard<'_, Tape> {
-        self.tape.lock().unwrap_or_else(PoisonError::into_inner)
+    fn recording(&self) -> MutexGuard<'_, Recording> {
+        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -131,22 +142,22 @@ impl Replayable for ReplayBody {
     type Original = Self;
 
     fn record(self, limit: usize) -> Self {
-        let mut tape = self.tape();
-        tape.room =
-            (tape.size.lower() <= limit as u64).then_some(limit.saturating_add(FRAME_OVERHEAD));
-        drop(tape);
+        let mut recording = self.recording();
+        recording.room = (recording.size.lower() <= limit as u64)
+            .then_some(limit.saturating_add(FRAME_OVERHEAD));
+        drop(recording);
         self
     }
 
     fn replay(original: &Self) -> Option<Self> {
-        let mut tape = original.tape();
-        if tape.attempts > original.attempt && tape.room.is_none() {
+        let mut recording = original.recording();
+        if recording.attempts > original.attempt && recording.room.is_none() {
             return None;
         }
-        tape.attempts += 1;
+        recording.attempts += 1;
         Some(Self {
-            tape: original.tape.clone(),
-            attempt: tape.attempts,
+            recording: original.recording.clone(),
+            attempt: recording.attempts,
             position: 0,
             sent: 0,
             has_sent_trailers: false,
@@ -154,7 +165,7 @@ impl Replayable for ReplayBody {
     }
 }
 
-impl Tape {
+impl Recording {
     fn poll_source(
         &mut self,
         cx: &mut Context<'_>,
@@ -188,19 +199,19 @@ impl Body for ReplayBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let mut tape = self.tape();
-        let next = if tape.attempts != self.attempt {
+        let mut recording = self.recording();
+        let next = if recording.attempts != self.attempt {
             Some(Err("the request is being sent again".into()))
-        } else if let Some(data) = tape.frames.get(self.position) {
+        } else if let Some(data) = recording.frames.get(self.position) {
             Some(Ok(Frame::data(data.clone())))
-        } else if let Some(trailers) = &tape.trailers {
+        } else if let Some(trailers) = &recording.trailers {
             (!self.has_sent_trailers).then(|| Ok(Frame::trailers(trailers.clone())))
-        } else if tape.has_ended {
+        } else if recording.has_ended {
             None
         } else {
-            ready!(tape.poll_source(cx))
+            ready!(recording.poll_source(cx))
         };
-        drop(tape);
+        drop(recording);
         if let Some(Ok(frame)) = &next {
             self.has_sent_trailers |= frame.is_trailers();
             self.sent += frame.data_ref().map_or(0, |data| data.len() as u64);
@@ -210,14 +221,17 @@ impl Body for ReplayBody {
     }
 
     fn is_end_stream(&self) -> bool {
-        let tape = self.tape();
+        let recording = self.recording();
         // An attempt that was cut short must never look complete.
-        let has_sent_all = tape.attempts == self.attempt && self.position >= tape.frames.len();
-        tape.has_ended && has_sent_all && (tape.trailers.is_none() || self.has_sent_trailers)
+        let has_sent_all =
+            recording.attempts == self.attempt && self.position >= recording.frames.len();
+        recording.has_ended
+            && has_sent_all
+            && (recording.trailers.is_none() || self.has_sent_trailers)
     }
 
     fn size_hint(&self) -> SizeHint {
-        let (whole, mut left) = (self.tape().size, SizeHint::new());
+        let (whole, mut left) = (self.recording().size, SizeHint::new());
         left.set_lower(whole.lower().saturating_sub(self.sent));
         whole.upper().into_iter().for_each(|upper| left.set_upper(upper.saturating_sub(self.sent)));
         left

@@ -14,8 +14,9 @@ use super::attempts::{RetryPolicy, RetrySettings};
 use super::backoff::Backoff;
 use super::budget::RetryBudget;
 use super::exchange::Exchange;
-use crate::clock::{Clock, SECOND, nanos};
+use crate::clock::Clock;
 use crate::error::BoxError;
+use crate::time::Span;
 
 /// Sends a request again when that is safe, no sooner than the server says.
 ///
@@ -24,10 +25,23 @@ use crate::error::BoxError;
 /// an `Idempotency-Key`, or it is marked [`Idempotent`](super::Idempotent).
 ///
 /// When it gives up, the caller gets the last response or error.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::client::RetryLayer;
+/// let layer = RetryLayer::new().max_attempts(3).deadline(Duration::from_secs(20));
+/// ```
 #[must_use]
 pub struct RetryLayer<R = Parts>(Arc<RetryPolicy<R>>);
 
 /// The service that a [`RetryLayer`] makes.
+///
+/// ```
+/// # use tower::Layer;
+/// # use tower_weir::client::{Retry, RetryLayer};
+/// # let hyper_client = ();
+/// let client: Retry<_> = RetryLayer::new().layer(hyper_client);
+/// ```
 pub struct Retry<S, R = Parts> {
     inner: S,
     policy: Arc<RetryPolicy<R>>,
@@ -51,7 +65,7 @@ impl RetryLayer {
         let settings = RetrySettings {
             max_attempts: 4,
             backoff: Backoff::default(),
-            max_wait: 30 * SECOND,
+            max_wait: Span::secs(30),
             attempt_timeout: None,
             deadline: None,
             buffer_limit: 1 << 20,
@@ -82,17 +96,17 @@ impl<R> RetryLayer<R> {
     /// If the server says to wait longer than this, its response is returned at once; 30 s by
     /// default.
     pub fn max_wait(self, wait: Duration) -> Self {
-        self.with(|settings| settings.max_wait = nanos(wait))
+        self.with(|settings| settings.max_wait = wait.into())
     }
 
     /// How long each attempt may take to its response's head. By default there is no limit.
     pub fn attempt_timeout(self, timeout: Duration) -> Self {
-        self.with(|settings| settings.attempt_timeout = Some(nanos(timeout)))
+        self.with(|settings| settings.attempt_timeout = Some(timeout.into()))
     }
 
     /// How long all attempts and pauses may take. A `grpc-timeout` counts as one too.
     pub fn deadline(self, deadline: Duration) -> Self {
-        self.with(|settings| settings.deadline = Some(nanos(deadline)))
+        self.with(|settings| settings.deadline = Some(deadline.into()))
     }
 
     /// How much of a streamed body is kept for sending again; 1 MiB by default. A larger one is

@@ -1,184 +1,176 @@
-//! A pool whose limit a controller sets, and one such pool for each key.
+//! A pool whose limit a controller sets, and a table with one such pool for each key.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use super::adaptive::controller::{Controller, Sample};
 use super::counts::Claim;
-use super::limiter::ConcurrencyLimiterBuilder;
 use super::pool::{Acquired, Pool};
-use super::queue::QueueBounds;
-use crate::clock::{SECOND, nanos};
-use crate::error::ConfigError;
-use crate::monitor::timer::{Classifier, Classify, Completion, Listener, RequestTimer};
+use super::settings::{Backlog, PoolSettings, QueueBounds, UNLIMITED};
+use crate::gate::gate::Environment;
+use crate::monitor::timer::{Classifier, Completion, Listener, RequestTimer};
 use crate::priority::Priority;
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
 use crate::util::sync::Mutex;
-use crate::util::table::sharded::{EvictionPolicy, EvictionRank, Table};
+use crate::util::table::eviction::{EvictionPolicy, EvictionRank};
+use crate::util::table::sharded::Table;
 
 pub(crate) type MakeController = Arc<dyn Fn() -> Box<dyn Controller> + Send + Sync>;
 
-const HIGH_PRIORITY_PATIENCE: u64 = 40;
-/// Admissions that pacing held back may be made up for, at once up to 2 and this share of the limit.
+/// High priorities wait this many times as long as the controller says, and none over `MAX_WAIT`.
+const HIGH_PRIORITY_WAITS: u64 = 40;
+const MAX_WAIT: Span = Span::secs(60);
+/// The controller's own queue holds this many more than the limit.
+const EXTRA_WAITERS: usize = 64;
+/// Admissions that pacing has held back may be made up for in a burst, of up to `MIN_CATCH_UP`
+/// plus this share of the limit.
 const CATCH_UP: f64 = 0.05;
+const MIN_CATCH_UP: f64 = 2.0;
 /// Keys are upstreams, and each has a pool of about 2 KB.
 const MAX_KEYS: usize = 10_000;
-const FORGOTTEN_AFTER: u64 = 600 * SECOND;
+const FORGOTTEN_AFTER: Span = Span::secs(600);
 
-pub(crate) struct AdaptivePool {
-    pub(crate) pool: Arc<Pool>,
-    /// The layer's own pool, which has the ceiling.
-    parent: Arc<Pool>,
-    judge: Classifier,
-    made_at: u64,
-    /// The controller's limit, of which pacing may hold some back.
+pub(super) struct AdaptivePool {
+    pub(super) pool: Arc<Pool>,
+    classifier: Classifier,
+    made_at: Timestamp,
+    /// The controller's limit. Pacing may keep the pool's below it.
     limit: AtomicU32,
-    is_open: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<Steering>,
 }
 
-struct State {
+struct Steering {
     controller: Box<dyn Controller>,
-    /// How many may be admitted before pacing holds any back, as of a time.
-    credit: (f64, u64),
-    used_at: u64,
+    /// How many may be admitted before pacing holds any back, as of `credit_at`.
+    credit: f64,
+    credit_at: Timestamp,
+    now: Timestamp,
 }
 
 impl AdaptivePool {
-    pub(crate) fn new(
+    pub(super) fn new(
         pool: Arc<Pool>,
-        parent: Arc<Pool>,
-        controller: Box<dyn Controller>,
-        classifier: Option<Classify>,
+        make: &MakeController,
+        environment: &Environment,
     ) -> Arc<Self> {
-        let (judge, made_at) = (Classifier::new(&pool.clock, classifier), pool.clock.now());
-        let state = Mutex::new(State { controller, credit: (0.0, made_at), used_at: made_at });
+        let now = pool.clock.now();
+        let state = Mutex::new(Steering { controller: make(), credit: 0.0, credit_at: now, now });
         let adaptive = Self {
             pool,
-            parent,
-            judge,
-            made_at,
-            limit: u32::MAX.into(),
-            is_open: true.into(),
+            classifier: environment.classifier(),
+            made_at: now,
+            limit: UNLIMITED.into(),
             state,
         };
-        adaptive.steer(made_at, |_| ());
+        adaptive.steer(now, |_| ());
         adaptive.into()
     }
 
-    pub(crate) fn limit(&self) -> u32 {
-        self.limit.load(Relaxed)
+    /// The controller's limit, or the ceiling if that is lower.
+    pub(super) fn limit(&self) -> u32 {
+        self.limit.load(Relaxed).min(self.pool.counts.ceiling.load(Relaxed))
     }
 
-    fn since_made(&self, time: u64) -> Duration {
-        Duration::from_nanos(time.saturating_sub(self.made_at))
+    fn since_made(&self, time: Timestamp) -> Duration {
+        (time - self.made_at).into()
     }
 
-    /// Tells the controller something, and puts its limit and spacing into effect. There is no
-    /// timer for pacing: under overload the next arrival or reply comes soon enough.
-    fn steer<T>(&self, now: u64, tell: impl FnOnce(&mut State) -> T) -> T {
+    /// Tells the controller something, and puts its limit and spacing into effect. Pacing has no
+    /// timer, because under overload the next arrival or reply comes soon enough.
+    fn steer<T>(&self, now: Timestamp, tell: impl FnOnce(&mut Steering) -> T) -> T {
         let mut state = self.state.lock();
-        // Threads read the clock before they get the lock, and controllers rely on the order.
-        let now = now.max(state.used_at);
-        state.used_at = now;
+        // Threads read the clock before they get the lock, and a controller's time must not go back.
+        let now = now.max(state.now);
+        state.now = now;
         let told = tell(&mut state);
-        let is_open = state.controller.limit() == u32::MAX;
-        let limit = state.controller.limit().max(1).min(self.parent.ceiling.load(Relaxed));
-        let allowed = match nanos(state.controller.spacing()) {
-            0 => limit,
-            spacing => {
-                let (credit, then) = state.credit;
-                let credit = (credit + (now - then) as f64 / spacing as f64)
-                    .min(2.0 + CATCH_UP * f64::from(limit));
-                state.credit = (credit, now);
-                self.pool
-                    .counts
-                    .in_flight()
-                    .saturating_add(credit as u32)
-                    .clamp(1, limit.max(1))
-                    .min(limit)
-            }
-        };
-        let before = self.pool.counts.total_limit();
-        if before != allowed {
-            self.pool.counts.limit.store(allowed, Relaxed);
-        }
-        if self.limit() != limit {
+        let limit = state.controller.limit().max(1);
+        // Storing only changes keeps these cache lines shared between threads.
+        let limit_before = self.limit.load(Relaxed);
+        if limit_before != limit {
             self.limit.store(limit, Relaxed);
         }
-        let has_changed = self.is_open.load(Relaxed) != is_open;
-        if has_changed {
-            self.is_open.store(is_open, Relaxed);
+        let (allowed, controlled) = (self.paced(&mut state, limit), &self.pool.counts.controlled);
+        let allowed_before = controlled.load(Relaxed);
+        if allowed_before != allowed {
+            controlled.store(allowed, Relaxed);
         }
         drop(state);
-        if has_changed && now > self.made_at {
-            let name = &*self.pool.tags[0].name;
-            tracing::info!(
-                limit = name,
-                is_limiting = !is_open,
-                "an adaptive limit has changed state"
-            );
+        let is_limiting = limit != UNLIMITED;
+        if is_limiting != (limit_before != UNLIMITED) && now > self.made_at {
+            let limit = &*self.pool.limits.total.name;
+            tracing::info!(limit, is_limiting, "an adaptive limit has changed state");
         }
-        if allowed > before && self.pool.counts.has_waiters() {
-            self.pool.at_desk(|desk| desk.limits_changed(false));
+        if allowed > allowed_before && self.pool.counts.has_waiters() {
+            self.pool.with_queue(|queue| queue.hand_out());
         }
         told
     }
 
-    pub(crate) fn acquire(&self, claim: &Claim, now: u64) -> Acquired {
+    /// How many may be in flight now, if admissions are to keep the controller's spacing.
+    fn paced(&self, state: &mut Steering, limit: u32) -> u32 {
+        let spacing = Span::from(state.controller.spacing());
+        if spacing.is_zero() {
+            return limit;
+        }
+        let earned = (state.now - state.credit_at).as_nanos() as f64 / spacing.as_nanos() as f64;
+        state.credit =
+            (state.credit + earned).min(MIN_CATCH_UP + CATCH_UP * f64::from(self.limit()));
+        state.credit_at = state.now;
+        self.pool.counts.in_flight().saturating_add(state.credit as u32).clamp(1, limit)
+    }
+
+    pub(super) fn acquire(&self, claim: &Claim, now: Timestamp) -> Acquired {
         let mut bounds = None;
-        if !self.is_open.load(Relaxed) {
-            let (limit, wait) = self
-                .steer(now, |state| (state.controller.limit(), nanos(state.controller.max_wait())));
-            let wait = wait.saturating_mul(if claim.priority >= Priority::High {
-                HIGH_PRIORITY_PATIENCE
-            } else {
-                1
+        if self.limit.load(Relaxed) != UNLIMITED {
+            let (limit, wait) = self.steer(now, |state| {
+                (state.controller.limit(), Span::from(state.controller.max_wait()))
             });
-            if self.pool.bounds().length == 0 && wait > 0 {
-                // Newest first: they have most of their patience left.
-                bounds = Some(QueueBounds {
-                    length: limit as usize + 64,
-                    max_wait: wait.min(60 * SECOND),
-                    backlog: Some((0, wait.min(60 * SECOND))),
-                });
+            let factor = if claim.priority >= Priority::High { HIGH_PRIORITY_WAITS } else { 1 };
+            let max_wait = (wait * factor).min(MAX_WAIT);
+            if self.pool.bounds().length == 0 && !max_wait.is_zero() {
+                // The newest are served first, as they have most of their time left.
+                let backlog = Some(Backlog { standing_for: Span::ZERO, max_wait });
+                bounds =
+                    Some(QueueBounds { length: limit as usize + EXTRA_WAITERS, max_wait, backlog });
             }
         }
         self.pool.acquire(claim, bounds)
     }
 
-    pub(crate) fn refused(&self) {
+    pub(super) fn on_refusal(&self) {
         let mut state = self.state.lock();
-        let now = self.since_made(state.used_at);
+        let now = self.since_made(state.now);
         state.controller.on_refuse(now);
     }
 
-    /// The watch must be stopped before the permit is dropped.
-    pub(crate) fn admitted(self: Arc<Self>, now: u64) -> RequestTimer {
+    /// The timer must be stopped before the permit is dropped.
+    pub(super) fn on_admission(self: Arc<Self>, now: Timestamp) -> RequestTimer<Arc<Self>> {
         let now = self.steer(now, |state| {
-            state.credit.0 = (state.credit.0 - 1.0).max(-1.0);
-            state.controller.on_admit(self.since_made(state.used_at), self.pool.counts.in_flight());
-            state.used_at
+            state.credit = (state.credit - 1.0).max(-1.0);
+            state.controller.on_admit(self.since_made(state.now), self.pool.counts.in_flight());
+            state.now
         });
-        RequestTimer::start(self, [0; 2], now)
+        RequestTimer::start(self, now)
     }
 }
 
 impl Listener for AdaptivePool {
-    fn judge(&self) -> &Classifier {
-        &self.judge
+    fn classifier(&self) -> &Classifier {
+        &self.classifier
     }
 
-    fn hear(&self, lap: Completion) {
-        self.steer(lap.now, |state| {
-            if lap.is_late {
+    fn on_completion(&self, Completion { started, now, signal, is_late_failure, .. }: Completion) {
+        self.steer(now, |state| {
+            if is_late_failure {
                 return state.controller.on_late_failure();
             }
             state.controller.on_sample(Sample {
-                admitted_at: self.since_made(lap.started),
-                latency: Duration::from_nanos(state.used_at - lap.started),
-                signal: lap.signal,
+                admitted_at: self.since_made(started),
+                latency: (state.now - started).into(),
+                signal,
                 in_flight: self.pool.counts.in_flight().saturating_sub(1),
             });
         });
@@ -186,69 +178,76 @@ impl Listener for AdaptivePool {
 }
 
 /// An adaptive pool for each key.
-pub(crate) struct AdaptivePools {
-    table: Table<Option<Arc<AdaptivePool>>>,
-    template: ConcurrencyLimiterBuilder,
+pub(super) struct AdaptivePools {
+    table: Table<ForgetIdlePools>,
     make: MakeController,
-    classifier: Option<Classify>,
+    environment: Environment,
 }
 
-impl EvictionPolicy<Option<Arc<AdaptivePool>>> for AdaptivePools {
-    fn worth(&self, pool: &Option<Arc<AdaptivePool>>, now: u64) -> EvictionRank {
-        match pool
-            .as_ref()
-            .map(|pool| (Arc::strong_count(pool), pool.state.lock().used_at + FORGOTTEN_AFTER))
-        {
-            Some((2.., _)) => EvictionRank::Pinned,
-            Some((_, expires_at)) => EvictionRank::until(expires_at, now),
+#[derive(Clone)]
+struct ForgetIdlePools;
+
+impl EvictionPolicy for ForgetIdlePools {
+    type Value = Option<Arc<AdaptivePool>>;
+
+    fn rank(&self, pool: &Self::Value, now: Timestamp) -> EvictionRank {
+        match pool {
+            Some(pool) if Arc::strong_count(pool) > 1 => EvictionRank::Pinned,
+            Some(pool) => EvictionRank::until(pool.state.lock().now + FORGOTTEN_AFTER, now),
             None => EvictionRank::Expired,
         }
     }
 }
 
 impl AdaptivePools {
-    pub(crate) fn new(
-        template: ConcurrencyLimiterBuilder,
-        make: MakeController,
-        classifier: Option<Classify>,
-    ) -> Result<Self, ConfigError> {
-        Ok(Self { table: Table::new(MAX_KEYS)?, template, make, classifier })
-    }
-
-    /// `None` if the table is full of pools in use. They have `shared`'s names and ceiling.
-    pub(crate) fn get(&self, key: u64, shared: &Arc<Pool>, now: u64) -> Option<Arc<AdaptivePool>> {
-        let found = self.table.edit(key, now, self, |entry, _| {
-            if entry.is_none() {
-                let pool = self.template.clone().build_pool(shared.tags.clone()).ok()?;
-                *entry = Some(AdaptivePool::new(
-                    pool,
-                    shared.clone(),
-                    (self.make)(),
-                    self.classifier.clone(),
-                ));
-            }
-            entry.clone()
-        });
-        let found = found.flatten()?;
-        // While it is open, nothing else may come to put a new ceiling into effect.
-        if found.is_open.load(Relaxed) && found.limit() != shared.ceiling.load(Relaxed) {
-            found.steer(now, |_| ());
+    pub(super) fn new(make: MakeController, environment: &Environment) -> Self {
+        Self {
+            table: Table::new(MAX_KEYS, ForgetIdlePools),
+            make,
+            environment: environment.clone(),
         }
-        Some(found)
     }
 
-    /// Keys, evictions, and the sums of what is in flight and what waits.
-    pub(crate) fn totals(&self) -> [u64; 4] {
+    /// A new key's pool takes its names, ceiling and queue from `model`. Returns `None` if the
+    /// table is full of pools in use.
+    pub(super) fn get(
+        &self,
+        key: KeyHash,
+        model: &Pool,
+        now: Timestamp,
+    ) -> Option<Arc<AdaptivePool>> {
+        let make = || {
+            let total = Some(model.counts.ceiling.load(Relaxed));
+            let settings = PoolSettings { total, queue: model.bounds(), ..PoolSettings::default() };
+            AdaptivePool::new(
+                Pool::new(&settings, model.limits.clone(), &model.clock),
+                &self.make,
+                &self.environment,
+            )
+        };
+        self.table.edit(key, now, |pool, _| pool.get_or_insert_with(make).clone())
+    }
+
+    pub(super) fn pools(&self) -> Vec<Arc<Pool>> {
         let mut pools = Vec::new();
         for mut shard in self.table.shards() {
             pools.extend(
                 shard.slots.iter_mut().filter_map(|slot| Some(slot.value.as_ref()?.pool.clone())),
             );
         }
-        let in_flight = pools.iter().map(|pool| u64::from(pool.counts.in_flight())).sum();
-        let waiting = pools.iter().map(|pool| pool.queue.lock().len() as u64).sum();
-        [pools.len() as u64, self.table.evictions(), in_flight, waiting]
+        pools
     }
+
+    pub(super) fn evictions(&self) -> u64 {
+        self.table.evictions()
+    }
+}
+
+/// How a limiter's total adapts.
+#[derive(Clone, Debug)]
+pub(super) enum Adaptation {
+    Whole(Arc<AdaptivePool>),
+    Keyed(Arc<AdaptivePools>),
 }
 
 opaque_debug!(AdaptivePool, AdaptivePools);

@@ -1,25 +1,28 @@
 //! What is in flight: one atomic word for the total, and the keyed table for each key.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::error::ConfigError;
+use super::settings::{Scope, UNLIMITED};
 use crate::priority::Priority;
-use crate::util::table::sharded::{DEFAULT_MAX_KEYS, EvictionPolicy, EvictionRank, Table};
+use crate::time::Timestamp;
+use crate::util::key_hash::KeyHash;
+use crate::util::sync::{ModelledU32, ModelledU64};
+use crate::util::table::eviction::{EvictionPolicy, EvictionRank};
+use crate::util::table::sharded::Table;
 
 /// The word holds the weight in flight in its low half, then this flag, then a count of takes.
-/// As the flag shares the word, a release either sees a new waiter or is seen by it.
+/// Because the flag shares the word, a release either sees a new waiter or is seen by it.
 const HAS_WAITERS: u64 = 1 << 32;
 const ONE_TAKE: u64 = 1 << 33;
 
 /// What one request asks for.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Claim {
+pub(super) struct Claim {
     /// `None` if only the total applies.
-    pub(crate) key: Option<u64>,
-    pub(crate) key_limit: KeyLimit,
-    pub(crate) weight: u32,
-    pub(crate) priority: Priority,
+    pub(super) key: Option<KeyHash>,
+    pub(super) key_limit: KeyLimit,
+    pub(super) weight: u32,
+    pub(super) priority: Priority,
 }
 
 impl Default for Claim {
@@ -29,55 +32,65 @@ impl Default for Claim {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum KeyLimit {
-    /// An index into the limits that can change while running. The default is 0.
+pub(super) enum KeyLimit {
+    /// An index into [`PoolSettings::key_limits`], whose numbers can change while a request waits.
     Plan(u32),
     LookedUp(u32),
 }
 
-/// Why a claim cannot be met.
+/// The limit that keeps a claim from being met.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Blocked {
-    pub(super) by_key: bool,
+pub(super) struct Blocker {
+    pub(super) scope: Scope,
     pub(super) limit: u32,
 }
+
+/// It numbers the claims that are met, so that a sample of them can be timed.
+pub(super) type Serial = u64;
 
 #[derive(Debug)]
 #[repr(C)]
 pub(super) struct Counts {
-    word: AtomicU64,
-    pub(super) limit: AtomicU32,
-    pub(super) key_limits: Box<[AtomicU32]>,
-    keys: Option<Table<u32>>,
+    word: ModelledU64,
+    /// The limit on the total that users have set, and the one that a controller has set. Each has
+    /// a place of its own, so that neither can overwrite the other. The lower one counts.
+    pub(super) ceiling: ModelledU32,
+    pub(super) controlled: ModelledU32,
+    pub(super) key_limits: Box<[ModelledU32]>,
+    keys: Option<Table<InFlight>>,
 }
 
 /// A key is in the table only while it has something in flight.
+#[derive(Clone)]
 struct InFlight;
 
-impl EvictionPolicy<u32> for InFlight {
-    fn worth(&self, _: &u32, _: u64) -> EvictionRank {
+impl EvictionPolicy for InFlight {
+    type Value = u32;
+
+    fn rank(&self, _: &u32, _: Timestamp) -> EvictionRank {
         EvictionRank::Pinned
     }
 }
 
 impl Counts {
-    /// With no `key_limits`, keys are not counted.
-    pub(super) fn new(limit: u32, key_limits: &[u32]) -> Result<Self, ConfigError> {
-        let keyed = !key_limits.is_empty();
-        Ok(Self {
-            word: AtomicU64::new(0),
-            limit: limit.into(),
-            key_limits: key_limits.iter().copied().map(AtomicU32::new).collect(),
-            keys: keyed.then(|| Table::new(DEFAULT_MAX_KEYS)).transpose()?,
-        })
+    /// Nothing is limited yet. With no `key_limits`, keys are not counted.
+    pub(super) fn new(key_limits: usize) -> Self {
+        Self {
+            word: ModelledU64::new(0),
+            ceiling: ModelledU32::new(UNLIMITED),
+            controlled: ModelledU32::new(UNLIMITED),
+            key_limits: (0..key_limits).map(|_| ModelledU32::new(UNLIMITED)).collect(),
+            keys: (key_limits > 0).then(|| Table::for_limit(true, InFlight)),
+        }
     }
 
     pub(super) fn in_flight(&self) -> u32 {
         self.word.load(Acquire) as u32
     }
 
+    #[inline(always)]
     pub(super) fn total_limit(&self) -> u32 {
-        self.limit.load(Relaxed)
+        self.ceiling.load(Relaxed).min(self.controlled.load(Relaxed))
     }
 
     /// `None` if keys are not counted.
@@ -86,6 +99,12 @@ impl Counts {
             KeyLimit::Plan(index) => Some(self.key_limits.get(index as usize)?.load(Relaxed)),
             KeyLimit::LookedUp(limit) => self.keys.as_ref().and(Some(limit)),
         }
+    }
+
+    /// Whether the claim can never be met. A controller's limit may yet rise, so that does not count.
+    pub(super) fn is_too_large(&self, claim: &Claim, blocker: Blocker) -> bool {
+        claim.weight
+            > if blocker.scope == Scope::Total { self.ceiling.load(Relaxed) } else { blocker.limit }
     }
 
     pub(super) fn keys_held(&self) -> usize {
@@ -105,10 +124,10 @@ impl Counts {
         }
     }
 
-    /// Takes the claim's weight from both limits or from neither, and returns a serial number.
-    /// While there are waiters, it succeeds only `for_waiter`.
+    /// Takes the claim's weight from both limits or from neither. While there are waiters, it
+    /// succeeds only `for_waiter`.
     #[inline(always)]
-    pub(super) fn take(&self, claim: &Claim, for_waiter: bool) -> Result<u64, Blocked> {
+    pub(super) fn take(&self, claim: &Claim, for_waiter: bool) -> Result<Serial, Blocker> {
         match self.keys.as_ref().zip(claim.key) {
             Some((keys, key)) => self.take_keyed(keys, key, claim, for_waiter),
             None => self.take_total(claim.weight, for_waiter),
@@ -117,17 +136,17 @@ impl Counts {
 
     fn take_keyed(
         &self,
-        keys: &Table<u32>,
-        key: u64,
+        keys: &Table<InFlight>,
+        key: KeyHash,
         claim: &Claim,
         for_waiter: bool,
-    ) -> Result<u64, Blocked> {
-        let limit = self.key_limit(claim).unwrap_or(u32::MAX);
+    ) -> Result<Serial, Blocker> {
+        let limit = self.key_limit(claim).unwrap_or(UNLIMITED);
         let mut shard = keys.lock(key);
         let held = shard.slots.get(key).map(|slot| slot.value);
         let wanted = held.unwrap_or(0).checked_add(claim.weight).filter(|wanted| *wanted <= limit);
-        let wanted = wanted.filter(|_| held.is_some() || keys.make_room(&mut shard, &InFlight));
-        let wanted = wanted.ok_or(Blocked { by_key: true, limit })?;
+        let wanted = wanted.filter(|_| held.is_some() || keys.make_room(&mut shard));
+        let wanted = wanted.ok_or(Blocker { scope: Scope::Key, limit })?;
         let serial = self.take_total(claim.weight, for_waiter)?;
         match shard.slots.get(key) {
             Some(slot) => slot.value = wanted,
@@ -138,17 +157,17 @@ impl Counts {
     }
 
     #[inline(always)]
-    fn take_total(&self, weight: u32, for_waiter: bool) -> Result<u64, Blocked> {
-        let limit = self.limit.load(Relaxed);
+    fn take_total(&self, weight: u32, for_waiter: bool) -> Result<Serial, Blocker> {
+        let limit = self.total_limit();
         let taken = self.word.fetch_update(AcqRel, Acquire, |word| {
             let fits = u64::from(word as u32) + u64::from(weight) <= limit.into();
             (fits && (for_waiter || word & HAS_WAITERS == 0))
                 .then(|| word.wrapping_add(ONE_TAKE + u64::from(weight)))
         });
-        taken.map(|word| word / ONE_TAKE).map_err(|_| Blocked { by_key: false, limit })
+        taken.map(|word| word / ONE_TAKE).map_err(|_| Blocker { scope: Scope::Total, limit })
     }
 
-    fn give_keyed(keys: &Table<u32>, key: u64, weight: u32) {
+    fn give_keyed(keys: &Table<InFlight>, key: KeyHash, weight: u32) {
         let mut shard = keys.lock(key);
         if let Some(slot) = shard.slots.get(key) {
             slot.value -= weight;
@@ -158,9 +177,9 @@ impl Counts {
         }
     }
 
-    /// Returns what was taken. True if there are waiters to hand it to.
+    /// Gives back what was taken. Returns whether there are waiters to hand it to.
     #[inline]
-    pub(super) fn give(&self, key: Option<u64>, weight: u32, in_total: bool) -> bool {
+    pub(super) fn give(&self, key: Option<KeyHash>, weight: u32, in_total: bool) -> bool {
         if let Some((keys, key)) = self.keys.as_ref().zip(key) {
             Self::give_keyed(keys, key, weight);
         }

@@ -1,339 +1,474 @@
-//! How a concurrency layer decides.
+//! A concurrency limit as a gate: it turns a request into a claim, and a permit into a ticket.
 
 use std::sync::Arc;
 
-use http::header::UPGRADE;
-use http::{HeaderMap, Method};
-
-use super::adaptive_pool::{AdaptivePool, AdaptivePools};
+use super::adaptive::controller::Controller;
+use super::adaptive_pool::{Adaptation, AdaptivePool, AdaptivePools, MakeController};
 use super::counts::{Claim, KeyLimit};
-use super::layer::{ConcurrencyLimitLayer, Readers};
-use super::limiter::ConcurrencyLimiter;
-use super::pool::{Acquired, Permit};
-use super::queue::QueueBounds;
+use super::limiter::{ConcurrencyLimiter, DEFAULT_NAME};
+use super::pool::Acquired;
 #[cfg(feature = "redis")]
-use super::redis::SharedPool;
-use super::ticket::{ConcurrencyTicket, Held, Kept};
-use crate::clock::SECOND;
+use super::redis::RedisPool;
+use super::settings::{PoolSettings, QueueBounds, Scope, UNLIMITED};
+use super::ticket::{AdaptivePermit, ConcurrencyTicket, HeldPermit};
+use super::upgrade::{SharedPermit, upgrade_permit};
+use crate::error::{ConfigError, require};
 use crate::gate::blocking::Reserve;
 use crate::gate::common::Common;
-use crate::gate::gate::{Entry, Gate, Glance, Look, Refusal};
-use crate::gate::transport::Outline;
-use crate::http::head::{as_http, as_http_mut};
-use crate::key::key::{Key, KeyError};
-use crate::key::plans::Choice;
-use crate::key::value::KeyWriter;
-use crate::pressure::delay::SchedulingDelay;
-use crate::rejection::{Reason, Rejection};
+use crate::gate::gate::{Arrival, Entry, EntryOf, Environment, Gate};
+use crate::gate::permit::Permit;
+use crate::key::key::Key;
+use crate::key::plans::{ChosenPlan, PlanChooser, Plans, find_plan};
+use crate::key::source::{KeySource, Reader};
+use crate::key::value::Hashing;
+use crate::monitor::snapshot::{Describe, Snapshot};
+use crate::pressure::delay::{DEFAULT_MAX_DELAY, SchedulingDelay};
+use crate::reason::Reason;
+use crate::rejection::{Origin, Rejection};
+use crate::store::{Store, StoreFailure};
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
 
-pub(super) struct ConcurrencyGate<R> {
-    pub(super) limiter: ConcurrencyLimiter,
-    pub(super) readers: Readers<R>,
-    pub(super) common: Common<R>,
-    pub(super) adaptation: Option<Adaptation<R>>,
-    pub(super) delay: Option<Arc<SchedulingDelay>>,
+/// What a concurrency gate is made from.
+pub(crate) struct ConcurrencySettings<R> {
+    pub(crate) name: String,
+    pub(crate) pool: PoolSettings,
+    pub(crate) readers: ClaimReaders<R>,
+    pub(crate) controller: Option<MakeController>,
+    pub(crate) on_failure: Option<StoreFailure>,
+    pub(crate) releases_at_head: bool,
+    pub(crate) ignores_delay: bool,
+}
+
+/// The parts of a limit that look at each request.
+pub(crate) struct ClaimReaders<R> {
+    per_key: Option<PerKey<R>>,
+    pub(crate) weight: Option<Reader<R, u32>>,
+    /// Each value of this has an adaptive pool of its own.
+    pub(crate) adaptive_by: Option<KeySource<R>>,
+}
+
+struct PerKey<R> {
+    key: KeySource<R>,
+    chooser: PlanChooser<R, u32>,
+    /// Each named plan's index among the pool's limits.
+    plans: Vec<(KeyHash, u32)>,
+}
+
+impl<R: 'static> ConcurrencySettings<R> {
+    pub(crate) fn new(total: Option<u32>) -> Self {
+        Self {
+            name: DEFAULT_NAME.into(),
+            pool: PoolSettings { total, ..PoolSettings::default() },
+            readers: ClaimReaders { per_key: None, weight: None, adaptive_by: None },
+            controller: None,
+            on_failure: None,
+            releases_at_head: false,
+            ignores_delay: false,
+        }
+    }
+
+    pub(crate) fn set_per_key(
+        &mut self,
+        Key(key): Key<R>,
+        limits: Plans<R, u32>,
+    ) -> Result<(), ConfigError> {
+        require(
+            self.readers.per_key.is_none(),
+            "per_key",
+            "per_key is set twice; stack two layers for two keys",
+        )?;
+        key.check()?;
+        let (chooser, limits) = limits.into_parts()?;
+        let plans = limits.named.iter().map(|(name, _)| *name).zip(1..).collect();
+        (self.readers.per_key, self.pool.per_key) =
+            (Some(PerKey { key, chooser, plans }), Some(limits));
+        Ok(())
+    }
+
+    pub(crate) fn set_controller<C: Controller>(
+        &mut self,
+        make: impl Fn() -> C + Send + Sync + 'static,
+    ) {
+        self.controller = Some(Arc::new(move || Box::new(make())));
+        self.pool.total = self.pool.total.or(Some(UNLIMITED));
+    }
+
+    fn check_adaptation(&self, store: &Store) -> Result<(), ConfigError> {
+        let ClaimReaders { per_key, weight, adaptive_by } = &self.readers;
+        adaptive_by.as_ref().map_or(Ok(()), KeySource::check)?;
+        let conflicts = [
+            ("store", store.is_shared()),
+            ("weight", weight.is_some()),
+            ("shadow_total", self.pool.in_shadow.total),
+            ("per_key", adaptive_by.is_some() && per_key.is_some()),
+        ];
+        let message = "an adaptive limit takes no store, weight or shadow_total, and with adaptive_by no \
+            per_key; put those in a second layer";
+        conflicts.into_iter().try_for_each(|(setting, is_set)| {
+            require(self.controller.is_none() || !is_set, setting, message)
+        })
+    }
+}
+
+pub struct ConcurrencyGate<R> {
+    pub(crate) limiter: ConcurrencyLimiter,
+    readers: Arc<ClaimReaders<R>>,
+    has_async_keys: bool,
+    releases_at_head: bool,
+    delay: Option<Arc<SchedulingDelay>>,
     #[cfg(feature = "redis")]
-    pub(super) shared: Option<SharedPool>,
-    pub(super) is_shared: bool,
-    /// Whether every request makes the same claim.
-    pub(super) is_blind: bool,
+    redis: Option<RedisPool>,
+    is_shared: bool,
 }
 
-pub(super) enum Adaptation<R> {
-    Whole(Arc<AdaptivePool>),
-    Keyed(Key<R>, Arc<AdaptivePools>),
+impl<R> Clone for ConcurrencyGate<R> {
+    fn clone(&self) -> Self {
+        Self {
+            limiter: self.limiter.clone(),
+            readers: self.readers.clone(),
+            delay: self.delay.clone(),
+            #[cfg(feature = "redis")]
+            redis: self.redis.clone(),
+            ..*self
+        }
+    }
 }
 
-/// The permits of a request that asks to upgrade its connection, as a WebSocket does.
-///
-/// It is in such a request's extensions. A layer cannot follow the upgraded socket, so move this
-/// into the socket's task: the request counts until it is dropped.
-#[derive(Clone, Debug, Default)]
-pub struct UpgradePermit(Vec<Kept>);
-
-/// A request that has no permit yet.
-pub struct ConcurrencyWait(Stage);
-
-enum Stage {
-    /// Its key has to be looked up. With the scheduling delay that may shed it.
-    Unasked(Option<Arc<SchedulingDelay>>),
-    Asked(Asked),
-}
+/// A request that has no permit yet. It is `None` if its keys have async work to do first.
+pub struct ConcurrencyWait(Option<Box<Asked>>);
 
 struct Asked {
     claim: Claim,
     acquired: Acquired,
-    adaptive: Option<Adaptive>,
+    adaptive: Option<Arc<AdaptivePool>>,
 }
 
-/// The adaptive pool that a request is asked of, and the time.
-type Adaptive = (Arc<AdaptivePool>, u64);
-
-impl<R: 'static> ConcurrencyGate<R> {
-    fn keys(&self) -> impl Iterator<Item = &Key<R>> {
-        let per_key =
-            self.readers.per_key.iter().flat_map(|(key, plans)| [Some(key), plans.key()]).flatten();
-        per_key.chain(if let Some(Adaptation::Keyed(key, _)) = &self.adaptation {
-            Some(key)
-        } else {
-            None
-        })
+impl<R: 'static> ClaimReaders<R> {
+    fn keys(&self) -> impl Iterator<Item = &KeySource<R>> {
+        let per_key = self
+            .per_key
+            .iter()
+            .flat_map(|per_key| [&per_key.key].into_iter().chain(per_key.chooser.key()));
+        per_key.chain(&self.adaptive_by)
     }
+}
 
-    #[inline]
-    fn claim(&self, head: &R) -> Result<Claim, Rejection> {
-        let mut claim = Claim { priority: self.common.priority(head), ..Claim::default() };
-        if let Some(weight) = &self.readers.weight {
-            claim.weight = weight(head);
-        }
-        let Some((key, plans)) = &self.readers.per_key else { return Ok(claim) };
-        let keyed = || -> Result<Claim, KeyError> {
-            let key_limit = match plans.choose(head)? {
-                Choice::Otherwise => claim.key_limit,
-                Choice::Named(name) => self.limiter.plan(name),
-                Choice::LookedUp(limit) => KeyLimit::LookedUp(limit),
-            };
-            Ok(Claim {
-                key: Some(key.of(head, KeyWriter::for_store(self.is_shared))?),
-                key_limit,
-                ..claim
-            })
-        };
-        keyed().or_else(|miss| {
-            let rejection = miss.rejection(&self.limiter.pool.tags[1]);
-            rejection.filter(|_| !self.limiter.has_shadow_keys()).map_or(Ok(claim), Err)
-        })
-    }
-
-    #[inline]
-    fn ask(&self, head: &R, delay: Option<&Arc<SchedulingDelay>>) -> Result<Asked, Rejection> {
-        let (claim, pool) = (self.claim(head)?, &self.limiter.pool);
-        let fixed = || Asked { claim, acquired: pool.acquire(&claim, None), adaptive: None };
-        let Some(adaptation) = &self.adaptation else { return Ok(fixed()) };
-        let (now, overloaded) =
-            (pool.clock.now(), || Rejection::new(&pool.tags[0], Reason::Overloaded, Some(SECOND)));
-        if delay.is_some_and(|delay| delay.sheds(claim.priority, now)) {
-            return Err(overloaded());
-        }
-        let adaptive = match adaptation {
-            Adaptation::Whole(adaptive) => adaptive.clone(),
-            Adaptation::Keyed(key, pools) => match key.of(head, KeyWriter::new()) {
-                Ok(key) => pools.get(key, pool, now).ok_or_else(overloaded)?,
-                Err(miss) => return miss.rejection(&pool.tags[0]).map_or_else(|| Ok(fixed()), Err),
+impl<R: Send + 'static> ConcurrencyGate<R> {
+    pub(crate) fn new(
+        settings: ConcurrencySettings<R>,
+        environment: &Environment,
+    ) -> Result<Self, ConfigError> {
+        settings
+            .check_adaptation(&environment.store)
+            .map_err(|error| error.in_limit(&settings.name))?;
+        let ConcurrencySettings {
+            name,
+            pool,
+            readers,
+            controller,
+            releases_at_head,
+            ignores_delay,
+            ..
+        } = settings;
+        let watches_delay = controller.is_some() && !ignores_delay;
+        let mut limiter =
+            ConcurrencyLimiter::named(&name, readers.adaptive_by.is_some(), pool, environment)?;
+        limiter.adaptation = controller.map(|make| match readers.adaptive_by {
+            Some(_) => Adaptation::Keyed(AdaptivePools::new(make, environment).into()),
+            None => Adaptation::Whole(AdaptivePool::new(limiter.pool.clone(), &make, environment)),
+        });
+        let has_async_keys = readers.keys().any(KeySource::is_async);
+        Ok(Self {
+            #[cfg(feature = "redis")]
+            redis: match &environment.store.0 {
+                crate::store::StoreKind::Memory => None,
+                crate::store::StoreKind::Redis(store) => Some(RedisPool::new(
+                    store,
+                    &limiter.pool,
+                    settings.on_failure.unwrap_or_default(),
+                )?),
             },
-        };
-        Ok(Asked {
-            claim,
-            acquired: adaptive.acquire(&claim, now),
-            adaptive: Some((adaptive, now)),
+            limiter,
+            readers: readers.into(),
+            has_async_keys,
+            releases_at_head,
+            delay: watches_delay
+                .then(|| SchedulingDelay::new(&environment.clock, DEFAULT_MAX_DELAY)),
+            is_shared: environment.store.is_shared(),
         })
-    }
-
-    #[inline]
-    fn enter(
-        &self,
-        head: &mut R,
-        delay: Option<&Arc<SchedulingDelay>>,
-    ) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
-        if self.common.is_exempt(head) {
-            // The handler asks for it whether or not the request counts.
-            upgrade_permit(head);
-            return Entry::Now(ConcurrencyTicket(Held::Exempt, true));
-        }
-        if self.keys().any(|key| !key.lookups.is_empty()) {
-            return Entry::Later(ConcurrencyWait(Stage::Unasked(delay.cloned())));
-        }
-        match self.ask(head, delay) {
-            Ok(Asked { claim, acquired: Acquired::Now(permit), adaptive }) if !self.is_shared => {
-                Entry::Now(self.admit(head, &claim, permit, None, adaptive))
-            }
-            Ok(Asked { acquired: Acquired::Refused(rejection), adaptive, .. }) => {
-                Entry::Refused(self.refusal(head, rejection, adaptive))
-            }
-            Ok(asked) => Entry::Later(ConcurrencyWait(Stage::Asked(asked))),
-            Err(rejection) => Entry::Refused(rejection.into()),
-        }
-    }
-
-    /// Waits for the permit, and then for the other nodes' consent if the limit is shared.
-    async fn finish(
-        &self,
-        _claim: &Claim,
-        acquired: Acquired,
-    ) -> Result<(Permit, Option<Kept>), Rejection> {
-        #[cfg(feature = "redis")]
-        if let Some(shared) = &self.shared {
-            let arrived = self.limiter.pool.clock.now();
-            let permit = acquired.finish().await?;
-            return match shared.acquire(&self.limiter.pool, _claim, arrived).await {
-                Ok(holdings) => Ok((permit, Some(Arc::new(holdings)))),
-                Err(rejection) => {
-                    permit.discard();
-                    Err(rejection)
-                }
-            };
-        }
-        Ok((acquired.finish().await?, None))
-    }
-
-    #[inline]
-    fn admit(
-        &self,
-        head: &mut R,
-        claim: &Claim,
-        mut permit: Permit,
-        remote: Option<Kept>,
-        adaptive: Option<Adaptive>,
-    ) -> ConcurrencyTicket {
-        if let Some(rejection) = permit.try_in_shadow(claim) {
-            self.common.refused_in_shadow(rejection, head);
-        }
-        let upgrade = upgrade_permit(head);
-        let Some((adaptive, now)) = adaptive else { return self.keep(permit, remote, upgrade) };
-        // An open socket or stream is not work in progress, which is what an adaptive total counts.
-        let key = permit.split_off_key(now).map(|permit| self.keep(permit, None, upgrade));
-        ConcurrencyTicket(Held::Timed(Box::new((adaptive.admitted(now), permit, key))), true)
-    }
-
-    #[inline]
-    fn keep(
-        &self,
-        permit: Permit,
-        remote: Option<Kept>,
-        upgrade: Option<&mut UpgradePermit>,
-    ) -> ConcurrencyTicket {
-        if upgrade.is_none() && remote.is_none() {
-            return self.ticket(permit);
-        }
-        // Redis must hear of the release before a local waiter asks it.
-        let kept: Kept = Arc::new((remote, permit));
-        if let Some(UpgradePermit(permits)) = upgrade {
-            permits.push(kept.clone());
-        }
-        ConcurrencyTicket(Held::Shared(kept), self.readers.releases_at_head)
     }
 
     #[inline(always)]
-    fn ticket(&self, permit: Permit) -> ConcurrencyTicket {
-        ConcurrencyTicket(Held::Own(permit), self.readers.releases_at_head)
+    fn claim(&self, head: &R, common: &Common<R>) -> Result<Claim, Rejection> {
+        let weight = self.readers.weight.as_ref().map_or(1, |weight| weight(head));
+        let claim = Claim { priority: common.priority(head), weight, ..Claim::default() };
+        match &self.readers.per_key {
+            Some(per_key) => self.with_key(claim, per_key, head),
+            None => Ok(claim),
+        }
     }
 
-    fn refusal(&self, head: &R, rejection: Rejection, adaptive: Option<Adaptive>) -> Refusal {
-        self.readers.per_key.iter().for_each(|(key, _)| key.advise(head));
-        if let Some((adaptive, _)) =
-            adaptive.filter(|_| Arc::ptr_eq(&rejection.tag, &self.limiter.pool.tags[0]))
+    fn with_key(
+        &self,
+        claim: Claim,
+        PerKey { key, chooser, plans }: &PerKey<R>,
+        head: &R,
+    ) -> Result<Claim, Rejection> {
+        let keyed = chooser.choose(head).and_then(|plan| {
+            let key_limit = match plan {
+                ChosenPlan::Otherwise => claim.key_limit,
+                ChosenPlan::Named(name) => find_plan(plans, name)
+                    .map_or(claim.key_limit, |index| KeyLimit::Plan(plans[index].1)),
+                ChosenPlan::LookedUp(limit) => KeyLimit::LookedUp(limit),
+            };
+            Ok(Claim { key: Some(key.hash(head, self.limiter.hashing)?), key_limit, ..claim })
+        });
+        keyed.or_else(|error| {
+            let pool = &self.limiter.pool;
+            error
+                .rejection(&pool.limits.key)
+                .filter(|_| !pool.is_in_shadow(Scope::Key))
+                .map_or(Ok(claim), Err)
+        })
+    }
+
+    #[inline(always)]
+    fn decide(&self, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
+        let claim = match self.claim(head, arrival.common) {
+            Ok(claim) => claim,
+            Err(rejection) => return rejection.into(),
+        };
+        if let Some(adaptation) = &self.limiter.adaptation {
+            return self.decide_adaptive(adaptation, claim, head, arrival);
+        }
+        match self.limiter.pool.acquire(&claim, None) {
+            Acquired::Now(permit) if !self.is_shared => {
+                Entry::Admitted(self.admit(head, arrival, &claim, permit, None))
+            }
+            acquired => self.defer(Asked { claim, acquired, adaptive: None }, head),
+        }
+    }
+
+    #[inline(never)]
+    fn decide_adaptive(
+        &self,
+        adaptation: &Adaptation,
+        claim: Claim,
+        head: &mut R,
+        arrival: Arrival<'_, R>,
+    ) -> EntryOf<Self> {
+        let pool = &self.limiter.pool;
+        let (now, overloaded) = (pool.clock.now(), || {
+            Rejection::by(&pool.limits.total, Reason::Overloaded, Some(Span::SECOND)).into()
+        });
+        // A busy runtime here is no reason to spare another service.
+        if self
+            .delay
+            .as_ref()
+            .is_some_and(|delay| !arrival.is_outbound && delay.sheds(claim.priority, now))
         {
-            adaptive.refused();
+            return overloaded();
+        }
+        let key = self
+            .readers
+            .adaptive_by
+            .as_ref()
+            .map_or(Ok(KeyHash::NONE), |key| key.hash(head, Hashing::Secret));
+        let adaptive = match (adaptation, key.map_err(|error| error.rejection(&pool.limits.total)))
+        {
+            (_, Err(Some(rejection))) => return rejection.into(),
+            // Without a key, only the ceiling applies.
+            (_, Err(None)) => None,
+            (Adaptation::Whole(adaptive), Ok(_)) => Some(adaptive.clone()),
+            (Adaptation::Keyed(pools), Ok(key)) => match pools.get(key, pool, now) {
+                None => return overloaded(),
+                found => found,
+            },
+        };
+        match adaptive
+            .as_ref()
+            .map_or_else(|| pool.acquire(&claim, None), |adaptive| adaptive.acquire(&claim, now))
+        {
+            Acquired::Now(permit) => Entry::Admitted(self.admit(
+                head,
+                arrival,
+                &claim,
+                permit,
+                adaptive.map(|pool| (pool, now)),
+            )),
+            acquired => self.defer(Asked { claim, acquired, adaptive }, head),
+        }
+    }
+
+    /// Refuses a request or has it wait.
+    #[inline(never)]
+    fn defer(&self, asked: Asked, head: &R) -> EntryOf<Self> {
+        match asked.acquired {
+            Acquired::Refused(rejection) => self.refuse(head, rejection, asked.adaptive),
+            _ => Entry::Waiting(ConcurrencyWait(Some(asked.into()))),
+        }
+    }
+
+    #[inline(always)]
+    fn admit(
+        &self,
+        head: &mut R,
+        arrival: Arrival<'_, R>,
+        claim: &Claim,
+        mut permit: Permit,
+        adaptive: Option<(Arc<AdaptivePool>, Timestamp)>,
+    ) -> ConcurrencyTicket {
+        self.ask_shadows(head, arrival, claim, &mut permit);
+        let Some((adaptive, now)) = adaptive else { return self.ticket(head, permit) };
+        // An adaptive total counts work in progress, which an open stream or socket is not. The
+        // handler may ask for the upgrade's permit even if no key holds one.
+        upgrade_permit(head);
+        let key = permit.split_off_key(now).map(|permit| self.ticket(head, permit));
+        let adaptive = AdaptivePermit { timer: adaptive.on_admission(now), total: permit, key };
+        self.holding(HeldPermit::Adaptive(adaptive.into()))
+    }
+
+    #[inline(always)]
+    fn ask_shadows(&self, head: &R, arrival: Arrival<'_, R>, claim: &Claim, permit: &mut Permit) {
+        if let Some(mut rejection) = self.limiter.pool.ask_shadows(permit, claim) {
+            arrival.common.report(&mut rejection, Origin::Shadow, head);
+        }
+    }
+
+    #[inline(always)]
+    fn ticket(&self, head: &mut R, permit: Permit) -> ConcurrencyTicket {
+        match upgrade_permit(head) {
+            None => self.holding(HeldPermit::Own(permit)),
+            Some(_) => self.shared_ticket(head, Arc::new(permit)),
+        }
+    }
+
+    fn shared_ticket(&self, head: &mut R, permit: SharedPermit) -> ConcurrencyTicket {
+        upgrade_permit(head).into_iter().for_each(|upgrade| upgrade.0.push(permit.clone()));
+        self.holding(HeldPermit::Shared(permit))
+    }
+
+    #[inline(always)]
+    fn holding(&self, held: HeldPermit) -> ConcurrencyTicket {
+        ConcurrencyTicket { held, releases_at_head: self.releases_at_head }
+    }
+
+    fn refuse(
+        &self,
+        head: &R,
+        rejection: Rejection,
+        adaptive: Option<Arc<AdaptivePool>>,
+    ) -> EntryOf<Self> {
+        self.readers.per_key.iter().for_each(|per_key| per_key.key.warn_of_setup(head));
+        if let Some(adaptive) =
+            adaptive.filter(|_| Arc::ptr_eq(&rejection.limit, &self.limiter.pool.limits.total))
+        {
+            adaptive.on_refusal();
         }
         rejection.into()
     }
 }
 
-/// The request's [`UpgradePermit`], made if need be, if it asks for an upgrade.
-#[inline]
-pub(crate) fn upgrade_permit<R: 'static>(head: &mut R) -> Option<&mut UpgradePermit> {
-    let head = as_http_mut(head).filter(|head| asks_for_upgrade(&head.method, &head.headers))?;
-    Some(head.extensions.get_or_insert_default())
-}
-
-#[inline(always)]
-fn asks_for_upgrade(method: &Method, headers: &HeaderMap) -> bool {
-    method == Method::CONNECT || headers.contains_key(UPGRADE)
-}
-
-impl<R: Send + 'static> Gate for ConcurrencyLimitLayer<R> {
+impl<R: Send + 'static> Gate for ConcurrencyGate<R> {
     type Head = R;
-    type Transport = R;
     type Ticket = ConcurrencyTicket;
-    type Pass = ConcurrencyTicket;
     type Wait = ConcurrencyWait;
 
     #[inline(always)]
-    fn common(&self) -> &Common<R> {
-        &self.0.common
-    }
-
-    fn let_pass(&self, head: &mut R) {
-        upgrade_permit(head);
-    }
-
-    #[inline(always)]
-    fn look(&self, outline: Option<Outline<'_>>) -> Look {
-        match outline.filter(|_| self.0.is_blind) {
-            Some(outline) if !asks_for_upgrade(outline.method, outline.headers) => Look::Key(0),
-            None if self.0.is_blind => Look::Closer,
-            _ => Look::InFull,
+    fn enter(&self, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
+        if self.has_async_keys {
+            Entry::Waiting(ConcurrencyWait(None))
+        } else {
+            self.decide(head, arrival)
         }
-    }
-
-    #[inline(always)]
-    fn look_closer(&self, head: &R) -> Option<u64> {
-        as_http(head).is_none_or(|head| !asks_for_upgrade(&head.method, &head.headers)).then_some(0)
-    }
-
-    #[inline(always)]
-    fn wave_through(&self, _: u64) -> Result<ConcurrencyTicket, Option<Glance>> {
-        self.try_reserve().ok_or(None)
-    }
-
-    #[inline]
-    fn enter(&self, head: &mut R, _: Option<Glance>) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
-        self.0.enter(head, self.0.delay.as_ref())
-    }
-
-    /// A busy runtime here is no reason to spare another service.
-    fn enter_outbound(
-        &self,
-        head: &mut R,
-        _: Option<Glance>,
-    ) -> Entry<ConcurrencyTicket, ConcurrencyWait> {
-        self.0.enter(head, None)
     }
 
     async fn wait(
         &self,
         wait: ConcurrencyWait,
         head: &mut R,
-    ) -> Result<ConcurrencyTicket, Refusal> {
-        let gate = &*self.0;
-        let Asked { claim, acquired, adaptive } = match wait.0 {
-            Stage::Asked(asked) => asked,
-            Stage::Unasked(delay) => {
-                let keys: Vec<_> = gate.keys().collect();
-                for key in keys {
-                    key.look_up(head).await;
-                }
-                gate.ask(head, delay.as_ref())?
+        arrival: Arrival<'_, R>,
+    ) -> EntryOf<Self> {
+        let Some(asked) = wait.0 else {
+            for key in self.readers.keys().collect::<Vec<_>>() {
+                key.look_up(head).await;
             }
+            return self.decide(head, arrival);
         };
-        match gate.finish(&claim, acquired).await {
-            Ok((permit, remote)) => {
-                let adaptive = adaptive.map(|(pool, _)| (pool, gate.limiter.pool.clock.now()));
-                Ok(gate.admit(head, &claim, permit, remote, adaptive))
-            }
-            Err(rejection) => Err(gate.refusal(head, rejection, adaptive)),
+        let (Asked { claim, acquired, adaptive }, pool) = (*asked, &self.limiter.pool);
+        #[cfg(feature = "redis")]
+        let arrived = pool.clock.now();
+        let permit = match acquired.finish().await {
+            Ok(permit) => permit,
+            Err(rejection) => return self.refuse(head, rejection, adaptive),
+        };
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.redis {
+            let mut permit = permit;
+            return match redis.acquire(pool, &claim, arrived).await {
+                Ok(in_redis) => {
+                    self.ask_shadows(head, arrival, &claim, &mut permit);
+                    // In this order, Redis hears of the release before a local waiter asks it.
+                    Entry::Admitted(self.shared_ticket(head, Arc::new((in_redis, permit))))
+                }
+                Err(rejection) => {
+                    permit.discard();
+                    self.refuse(head, rejection, None)
+                }
+            };
+        }
+        Entry::Admitted(self.admit(
+            head,
+            arrival,
+            &claim,
+            permit,
+            adaptive.map(|adaptive| (adaptive, pool.clock.now())),
+        ))
+    }
+
+    fn bypass(&self, head: &mut R) {
+        upgrade_permit(head);
+    }
+}
+
+impl<R: 'static> Describe for ConcurrencyGate<R> {
+    fn describe(&self, snapshot: &mut Snapshot) {
+        self.limiter.describe(snapshot);
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.redis {
+            snapshot.store.get_or_insert_with(|| redis.client.snapshot());
         }
     }
 }
 
-impl<R: Send + 'static> Reserve for ConcurrencyLimitLayer<R> {
+impl<R: Send + 'static> Reserve for ConcurrencyGate<R> {
+    fn ignores_the_request(&self) -> bool {
+        let (ClaimReaders { per_key, weight, .. }, limiter) = (&*self.readers, &self.limiter);
+        per_key.is_none()
+            && weight.is_none()
+            && limiter.adaptation.is_none()
+            && !limiter.pool.is_in_shadow(Scope::Total)
+            && !self.is_shared
+    }
+
     #[inline(always)]
     fn try_reserve(&self) -> Option<ConcurrencyTicket> {
-        Some(self.0.ticket(self.0.limiter.pool.try_take_one()?))
+        Some(self.holding(HeldPermit::Own(self.limiter.pool.try_acquire(&Claim::default()).ok()?)))
     }
 
     async fn reserve(self) -> ConcurrencyTicket {
-        let pool = &self.0.limiter.pool;
+        let pool = &self.limiter.pool;
         loop {
             if let Ok(permit) =
                 pool.acquire(&Claim::default(), Some(QueueBounds::BLOCKING)).finish().await
             {
-                return self.0.ticket(permit);
+                return self.holding(HeldPermit::Own(permit));
             }
             // The limit is zero, and may yet be raised.
-            pool.clock.sleep_until(pool.clock.now() + SECOND / 10).await;
+            pool.clock.sleep_until(pool.clock.now() + Span::millis(100)).await;
         }
     }
 }
 
-opaque_debug!(ConcurrencyWait);
+opaque_debug!(ConcurrencyGate<R>, ConcurrencyWait);

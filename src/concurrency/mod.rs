@@ -13,4 +13,6 @@ pub(crate) mod pool;
 pub(crate) mod queue;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+pub(crate) mod settings;
 pub(crate) mod ticket;
+pub(crate) mod upgrade;

@@ -7,6 +7,14 @@ use loom::future::block_on;
 use loom::sync::atomic::AtomicU32;
 use loom::thread;
 
+use super::counts::Claim;
+use super::limiter::ConcurrencyLimiter;
+use super::pool::Acquired;
+use super::settings::QueueBounds;
+use crate::clock::ManualClock;
+use crate::gate::permit::Permit;
+use crate::util::key_hash::KeyHash;
+
 fn model(limit: u32, key_limit: Option<u32>, scenario: fn(&ConcurrencyLimiter)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
@@ -15,7 +23,9 @@ fn model(limit: u32, key_limit: Option<u32>, scenario: fn(&ConcurrencyLimiter)) 
         // A keyed table is built on the stack in parts, and loom's own threads have little.
         let run = move || {
             let mut builder = ConcurrencyLimiter::builder(limit).clock(ManualClock::new());
-            builder.key_limit = key_limit;
+            if let Some(limit) = key_limit {
+                builder = builder.per_key(limit);
+            }
             let limiter = builder.build().unwrap();
             scenario(&limiter);
             assert_eq!((limiter.in_flight(), limiter.waiting()), (0, 0));
@@ -26,7 +36,10 @@ fn model(limit: u32, key_limit: Option<u32>, scenario: fn(&ConcurrencyLimiter)) 
 }
 
 fn join(limiter: &ConcurrencyLimiter, key: u64) -> Acquired {
-    limiter.pool.acquire(&Claim { key: Some(key), ..Claim::default() }, Some(QueueBounds::BLOCKING))
+    limiter.pool.acquire(
+        &Claim { key: Some(KeyHash(key)), ..Claim::default() },
+        Some(QueueBounds::BLOCKING),
+    )
 }
 
 /// A waiter that is stranded shows as a deadlock.

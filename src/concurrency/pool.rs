@@ -1,116 +1,158 @@
-//! One limiter's permits: taken without a lock while nobody waits, and through the queue otherwise.
+//! One limiter's permits. They are taken without a lock while nobody waits, and through the queue otherwise.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::task::Poll;
 
-use super::counts::{Blocked, Claim, Counts};
-use super::queue::{LockedQueue, Queue, QueueBounds, WaitResult};
-use crate::clock::{Alarm, Clock, FOREVER, MILLISECOND, SECOND};
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::counts::{Blocker, Claim, Counts, Serial};
+use super::queue::{Denial, LockedQueue, PermitQueue, WaitResult};
+use super::settings::{ByScope, PoolSettings, QueueBounds, Scope, UNLIMITED};
+use crate::clock::{Alarm, Clock};
+use crate::gate::permit::{Grant, Issuer, Permit};
 use crate::limit_info::LimitInfo;
-use crate::rejection::{Origin, Reason, Rejection};
+use crate::reason::Reason;
+use crate::rejection::Rejection;
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
 use crate::util::list::NodeId;
 use crate::util::sync::{Mutex, Wakeups};
 
-/// Permits that come back faster than this are timed only one in [`TIMED_ONE_IN`], as reading
-/// the clock would cost more than the rest of the work.
-const BRIEF: u64 = MILLISECOND;
+/// Of permits that come back faster than this, only one in [`TIMED_ONE_IN`] is timed. Reading the
+/// clock would cost more than the rest of the work.
+const BRIEF: Span = Span::MILLISECOND;
 const TIMED_ONE_IN: u64 = 64;
-const NOT_TIMED: u64 = u64::MAX;
+/// The mean time that permits are held is a moving one, of about this many.
+const HOLDS_AVERAGED: u64 = 8;
 
 #[derive(Debug)]
 #[repr(C)]
-pub(crate) struct Pool {
-    // First, so that the total shares a cache line with the `Arc`'s count.
+pub(super) struct Pool {
+    // It is first, so that the total shares a cache line with the `Arc`'s count.
     pub(super) counts: Counts,
     /// The limits in shadow mode, which count only what they would have admitted.
-    pub(super) shadow: Option<Counts>,
-    pub(super) queue: Mutex<Queue>,
-    pub(super) bounds: Mutex<QueueBounds>,
-    pub(crate) clock: Clock,
-    /// Of the total limit and of the limit for each key.
-    pub(crate) tags: [Arc<LimitInfo>; 2],
-    /// The limit on the total as users set it. A controller may keep it lower.
-    pub(super) ceiling: AtomicU32,
-    /// A moving average of how long permits are held; 0 until one has come back.
-    pub(super) mean_hold: AtomicU64,
-    /// The same for keys' permits that were split off.
-    pub(super) mean_key_hold: AtomicU64,
+    shadow: Option<Counts>,
+    in_shadow: ByScope<bool>,
+    queue: Mutex<PermitQueue>,
+    bounds: AtomicCell<QueueBounds>,
+    pub(super) clock: Clock,
+    pub(super) limits: ByScope<Arc<LimitInfo>>,
+    /// It is zero until a permit has come back. The key's is of permits that were split off.
+    mean_hold: ByScope<AtomicCell<Span>>,
 }
 
-/// The right to have one request in flight. Dropping it gives that back.
-#[must_use]
-pub struct Permit {
-    pool: Arc<Pool>,
-    key: u64,
-    taken_at: u64,
-    weight: u32,
-    in_total: bool,
-    keyed: bool,
-    in_shadow: bool,
-}
-
-pub(crate) enum Acquired {
+pub(super) enum Acquired {
     Now(Permit),
     Refused(Rejection),
     Later(WaiterHandle),
 }
 
-/// A place in the queue. Dropping it gives back the place, or the permit it was handed.
-pub(crate) struct WaiterHandle {
+/// A place in the queue. Dropping it gives back the place, or the permit that it was handed.
+pub(super) struct WaiterHandle {
     pool: Arc<Pool>,
     claim: Claim,
     id: Option<NodeId>,
-    deadline: u64,
+    deadline: Timestamp,
 }
 
 impl Pool {
-    /// One permit of the total, if it is free and nobody waits.
-    #[inline(always)]
-    pub(crate) fn try_take_one(self: &Arc<Self>) -> Option<Permit> {
-        let claim = Claim::default();
-        self.counts.take(&claim, false).ok().map(|serial| self.permit(&claim, serial))
+    pub(super) fn new(
+        settings: &PoolSettings,
+        limits: ByScope<Arc<LimitInfo>>,
+        clock: &Clock,
+    ) -> Arc<Self> {
+        let (in_shadow, key_limits) = (settings.in_shadow, settings.key_limits().count());
+        let counts =
+            |is_shadow: bool| Counts::new(if in_shadow.key == is_shadow { key_limits } else { 0 });
+        let pool = Self {
+            counts: counts(false),
+            shadow: (in_shadow.total || in_shadow.key).then(|| counts(true)),
+            in_shadow,
+            queue: Mutex::default(),
+            bounds: AtomicCell::default(),
+            clock: clock.clone(),
+            limits,
+            mean_hold: ByScope::default(),
+        };
+        pool.apply(settings);
+        pool.into()
+    }
+
+    /// Puts the numbers of `settings` in force, and lets in the waiters that now fit.
+    pub(super) fn apply(&self, settings: &PoolSettings) {
+        self.bounds.store(settings.queue);
+        self.counts_of(Scope::Total).ceiling.store(settings.total.unwrap_or(UNLIMITED), Relaxed);
+        for (limit, wanted) in
+            self.counts_of(Scope::Key).key_limits.iter().zip(settings.key_limits())
+        {
+            limit.store(wanted, Relaxed);
+        }
+        self.with_queue(|queue| queue.on_new_limits());
+    }
+
+    /// The counts that hold this limit, whether it is enforced or in shadow mode.
+    pub(super) fn counts_of(&self, scope: Scope) -> &Counts {
+        self.shadow.as_ref().filter(|_| self.is_in_shadow(scope)).unwrap_or(&self.counts)
+    }
+
+    pub(super) fn is_in_shadow(&self, scope: Scope) -> bool {
+        *self.in_shadow.get(scope)
     }
 
     pub(super) fn bounds(&self) -> QueueBounds {
-        *self.bounds.lock()
+        self.bounds.load()
     }
 
-    /// It may wait within `bounds`, or else within the pool's own.
-    #[inline]
-    pub(crate) fn acquire(
+    pub(super) fn waiting(&self) -> usize {
+        self.queue.lock().len()
+    }
+
+    /// The claim may wait within `bounds`, or else within the pool's own.
+    #[inline(always)]
+    pub(super) fn acquire(
         self: &Arc<Self>,
         claim: &Claim,
         bounds: Option<QueueBounds>,
     ) -> Acquired {
         match self.counts.take(claim, false) {
             Ok(serial) => Acquired::Now(self.permit(claim, serial)),
-            Err(blocked) => {
-                self.acquire_blocked(*claim, blocked, bounds.unwrap_or_else(|| self.bounds()))
+            Err(blocker) => {
+                self.acquire_blocked(*claim, blocker, bounds.unwrap_or_else(|| self.bounds()))
             }
         }
     }
 
+    #[inline(always)]
+    pub(super) fn try_acquire(self: &Arc<Self>, claim: &Claim) -> Result<Permit, Rejection> {
+        match self.acquire(claim, Some(QueueBounds::default())) {
+            Acquired::Now(permit) => Ok(permit),
+            Acquired::Refused(rejection) => Err(rejection),
+            Acquired::Later(_) => unreachable!("a queue of no length answers at once"),
+        }
+    }
+
+    #[inline(never)]
     fn acquire_blocked(
         self: &Arc<Self>,
         claim: Claim,
-        blocked: Blocked,
+        blocker: Blocker,
         bounds: QueueBounds,
     ) -> Acquired {
-        let answer = if claim.weight > blocked.limit {
-            Err((Reason::TooLarge, blocked))
+        let result = if self.counts.is_too_large(&claim, blocker) {
+            Err(Denial { reason: Reason::TooLarge, blocker })
         } else if bounds.length == 0 && !self.counts.has_waiters() {
-            // The last waiter may have left since, which alone was in the way.
-            self.counts.take(&claim, false).map_err(|blocked| (Reason::TooManyInFlight, blocked))
+            // Perhaps only a waiter was in the way, and has left since.
+            self.counts
+                .take(&claim, false)
+                .map_err(|blocker| Denial { reason: Reason::TooManyInFlight, blocker })
         } else {
-            let (id, deadline, answer) = self.at_desk(|desk| {
-                let (id, deadline) = desk.join(claim, blocked, bounds);
-                (id, deadline, desk.collect(id, None))
+            let (id, deadline, result) = self.with_queue(|queue| {
+                let (id, deadline) = queue.join(claim, blocker, bounds);
+                (id, deadline, queue.take_result(id, None))
             });
-            let Some(answer) = answer else {
+            let Some(result) = result else {
                 return Acquired::Later(WaiterHandle {
                     pool: self.clone(),
                     claim,
@@ -118,51 +160,56 @@ impl Pool {
                     deadline,
                 });
             };
-            answer
+            result
         };
-        self.conclude(&claim, answer).map_or_else(Acquired::Refused, Acquired::Now)
+        self.conclude(&claim, result).map_or_else(Acquired::Refused, Acquired::Now)
     }
 
-    fn conclude(self: &Arc<Self>, claim: &Claim, answer: WaitResult) -> Result<Permit, Rejection> {
-        match answer {
-            Ok(serial) => Ok(self.permit(claim, serial)),
-            Err((reason, blocked)) => Err(self.rejection(claim, reason, blocked)),
-        }
+    fn conclude(self: &Arc<Self>, claim: &Claim, result: WaitResult) -> Result<Permit, Rejection> {
+        result
+            .map(|serial| self.permit(claim, serial))
+            .map_err(|denial| self.rejection(claim, denial))
     }
 
     #[inline(always)]
-    fn permit(self: &Arc<Self>, claim: &Claim, serial: u64) -> Permit {
-        let is_brief = (1..BRIEF).contains(&self.mean_hold.load(Relaxed));
-        let timed = !is_brief || serial.is_multiple_of(TIMED_ONE_IN);
-        Permit {
-            pool: self.clone(),
-            key: claim.key.unwrap_or(0),
-            in_total: true,
-            keyed: claim.key.is_some(),
+    fn permit(self: &Arc<Self>, claim: &Claim, serial: Serial) -> Permit {
+        let mean_hold = self.mean_hold.total.load();
+        let is_timed =
+            mean_hold.is_zero() || mean_hold >= BRIEF || serial.is_multiple_of(TIMED_ONE_IN);
+        let grant = Grant {
+            key: claim.key.unwrap_or(KeyHash::NONE),
             weight: claim.weight,
-            taken_at: if timed { self.clock.now() } else { NOT_TIMED },
+            taken_at: if is_timed { self.clock.now() } else { Timestamp::NEVER },
+            in_total: true,
+            in_key: claim.key.is_some(),
             in_shadow: false,
-        }
-    }
-
-    /// By Little's law, a full limit frees `limit / mean_hold` weight in each unit of time.
-    pub(super) fn rejection(&self, claim: &Claim, reason: Reason, blocked: Blocked) -> Rejection {
-        let is_shared_queue = !blocked.by_key && self.counts.has_waiters();
-        let ahead = if is_shared_queue { self.queue.lock().len() as u64 } else { 0 };
-        let key_hold =
-            Some(self.mean_key_hold.load(Relaxed)).filter(|hold| blocked.by_key && *hold > 0);
-        let wait = match key_hold.unwrap_or_else(|| self.mean_hold.load(Relaxed)) {
-            0 => SECOND,
-            hold => {
-                hold.saturating_mul(ahead + u64::from(claim.weight))
-                    / u64::from(blocked.limit.max(1))
-            }
         };
-        let retry_after = (reason != Reason::TooLarge).then_some(wait.clamp(1, FOREVER));
-        Rejection::new(&self.tags[usize::from(blocked.by_key)], reason, retry_after)
+        Permit::new(self.clone(), grant)
     }
 
-    pub(super) fn at_desk<T>(&self, work: impl FnOnce(&mut LockedQueue<'_>) -> T) -> T {
+    /// Asks the limits in shadow mode about an admitted claim. Returns the rejection that they
+    /// would have given.
+    #[inline]
+    pub(super) fn ask_shadows(&self, permit: &mut Permit, claim: &Claim) -> Option<Rejection> {
+        let blocker = self.shadow.as_ref()?.take(claim, false).err();
+        permit.grant.in_shadow = blocker.is_none();
+        Some(self.rejection(claim, Denial { reason: Reason::TooManyInFlight, blocker: blocker? }))
+    }
+
+    /// The wait follows from Little's law: a full limit frees `limit / mean_hold` in each unit of time.
+    pub(super) fn rejection(&self, claim: &Claim, Denial { reason, blocker }: Denial) -> Rejection {
+        let waits_with_all = blocker.scope == Scope::Total && self.counts.has_waiters();
+        let ahead = if waits_with_all { self.waiting() as u64 } else { 0 };
+        let holds =
+            [self.mean_hold.get(blocker.scope), &self.mean_hold.total].map(AtomicCell::load);
+        let wait = holds.into_iter().find(|hold| !hold.is_zero()).map_or(Span::SECOND, |hold| {
+            hold * (ahead + u64::from(claim.weight)) / u64::from(blocker.limit.max(1))
+        });
+        let retry_after = (reason != Reason::TooLarge).then_some(wait.max(Span::nanos(1)));
+        Rejection::by(self.limits.get(blocker.scope), reason, retry_after)
+    }
+
+    pub(super) fn with_queue<T>(&self, work: impl FnOnce(&mut LockedQueue<'_>) -> T) -> T {
         let (mut wakeups, now) = (Wakeups::default(), self.clock.now());
         let mut queue = self.queue.lock();
         work(&mut LockedQueue {
@@ -174,94 +221,60 @@ impl Pool {
     }
 
     #[inline]
-    fn release(&self, key: Option<u64>, weight: u32, in_total: bool) {
+    fn release(&self, key: Option<KeyHash>, weight: u32, in_total: bool) {
         if self.counts.give(key, weight, in_total) {
-            self.at_desk(|desk| desk.released(key));
+            self.with_queue(|queue| queue.on_release(key));
         }
     }
 
-    fn note_hold(&self, taken_at: u64, in_total: bool) {
-        let mean_hold = if in_total { &self.mean_hold } else { &self.mean_key_hold };
-        let held = self.clock.now().saturating_sub(taken_at).max(1);
-        // A lost update between threads only loses one sample.
-        let mean = match mean_hold.load(Relaxed) {
-            0 => held,
-            mean => mean - mean / 8 + held / 8,
-        };
-        mean_hold.store(mean, Relaxed);
+    fn record_hold(&self, grant: &Grant) {
+        let mean_hold = self.mean_hold.get(if grant.in_total { Scope::Total } else { Scope::Key });
+        let held = (self.clock.now() - grant.taken_at).max(Span::nanos(1));
+        // If two threads race here, one sample is lost, which does no harm.
+        mean_hold.store(match mean_hold.load() {
+            Span::ZERO => held,
+            mean => mean - mean / HOLDS_AVERAGED + held / HOLDS_AVERAGED,
+        });
     }
 }
 
-impl Permit {
-    /// Asks the limits in shadow mode. Returns the refusal that they would have given.
-    #[inline]
-    pub(crate) fn try_in_shadow(&mut self, claim: &Claim) -> Option<Rejection> {
-        let blocked = self.pool.shadow.as_ref()?.take(claim, false).err();
-        self.in_shadow = blocked.is_none();
-        let mut rejection = self.pool.rejection(claim, Reason::TooManyInFlight, blocked?);
-        rejection.origin = Origin::Shadow;
-        Some(rejection)
-    }
-
-    /// Takes out the key's part, so that it can be held longer than the total's.
-    pub(crate) fn split_off_key(&mut self, now: u64) -> Option<Self> {
-        std::mem::take(&mut self.keyed).then(|| Self {
-            pool: self.pool.clone(),
-            taken_at: now,
-            in_total: false,
-            keyed: true,
-            in_shadow: std::mem::take(&mut self.in_shadow),
-            ..*self
-        })
-    }
-
-    /// Gives it back without counting its time: the request was not served.
-    pub(crate) fn discard(mut self) {
-        self.taken_at = NOT_TIMED;
-    }
-}
-
-impl Drop for Permit {
-    #[inline]
-    fn drop(&mut self) {
-        let key = self.keyed.then_some(self.key);
-        if self.taken_at != NOT_TIMED {
-            self.pool.note_hold(self.taken_at, self.in_total);
+impl Issuer for Pool {
+    fn take_back(&self, grant: &Grant) {
+        let key = grant.in_key.then_some(grant.key);
+        if grant.taken_at != Timestamp::NEVER {
+            self.record_hold(grant);
         }
-        if let Some(shadow) = self.pool.shadow.as_ref().filter(|_| self.in_shadow) {
-            shadow.give(key, self.weight, true);
+        if let Some(shadow) = self.shadow.as_ref().filter(|_| grant.in_shadow) {
+            shadow.give(key, grant.weight, true);
         }
-        self.pool.release(key, self.weight, self.in_total);
-    }
-}
-
-impl fmt::Debug for Permit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Permit").field("weight", &self.weight).finish_non_exhaustive()
+        self.release(key, grant.weight, grant.in_total);
     }
 }
 
 impl WaiterHandle {
-    pub(crate) async fn finish(mut self) -> Result<Permit, Rejection> {
-        let Self { pool, claim, id: place, deadline } = &mut self;
+    async fn finish(mut self) -> Result<Permit, Rejection> {
+        let Self { pool, claim, id: waiting, deadline } = &mut self;
         let mut alarm = Alarm::new(&pool.clock);
-        let answer = poll_fn(|cx| {
-            let Some(id) = *place else { return Poll::Pending };
-            let mut answer = pool.at_desk(|desk| desk.collect(id, Some(cx.waker())));
-            if answer.is_none() && *deadline < FOREVER && alarm.poll(*deadline, cx).is_ready() {
-                answer = pool.at_desk(|desk| desk.leave(id));
+        let result = poll_fn(|cx| {
+            let Some(id) = *waiting else { return Poll::Pending };
+            let mut result = pool.with_queue(|queue| queue.take_result(id, Some(cx.waker())));
+            if result.is_none()
+                && *deadline != Timestamp::NEVER
+                && alarm.poll(*deadline, cx).is_ready()
+            {
+                result = pool.with_queue(|queue| queue.leave(id));
             }
-            place.take_if(|_| answer.is_some());
-            answer.map_or(Poll::Pending, Poll::Ready)
+            waiting.take_if(|_| result.is_some());
+            result.map_or(Poll::Pending, Poll::Ready)
         });
-        pool.conclude(claim, answer.await)
+        pool.conclude(claim, result.await)
     }
 }
 
 impl Drop for WaiterHandle {
     fn drop(&mut self) {
         if let Some(id) = self.id
-            && let Some(Ok(_)) = self.pool.at_desk(|desk| desk.leave(id))
+            && let Some(Ok(_)) = self.pool.with_queue(|queue| queue.leave(id))
         {
             self.pool.release(self.claim.key, self.claim.weight, true);
         }
@@ -269,11 +282,11 @@ impl Drop for WaiterHandle {
 }
 
 impl Acquired {
-    pub(crate) async fn finish(self) -> Result<Permit, Rejection> {
+    pub(super) async fn finish(self) -> Result<Permit, Rejection> {
         match self {
             Self::Now(permit) => Ok(permit),
             Self::Refused(rejection) => Err(rejection),
-            Self::Later(queued) => queued.finish().await,
+            Self::Later(waiter) => waiter.finish().await,
         }
     }
 }

@@ -2,93 +2,94 @@
 
 use std::task::Waker;
 
-use super::counts::{Blocked, Claim, Counts};
-use super::fair_queue::{FairQueue, LaneKey};
-use crate::clock::FOREVER;
+use super::counts::{Blocker, Claim, Counts, Serial};
+use super::fair_queue::{FairQueue, KeyAndLevel};
+use super::settings::{QueueBounds, Scope};
 use crate::priority::Priority;
-use crate::rejection::Reason;
+use crate::reason::Reason;
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
 use crate::util::list::NodeId;
 use crate::util::sync::Wakeups;
 
-/// A queue that has emptied keeps its memory up to this many waiters.
+/// A queue that has emptied keeps its memory, up to this many waiters.
 const WAITERS_KEPT: usize = 1_024;
 
-/// How a claim may wait. The default is not at all.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct QueueBounds {
-    pub(crate) length: usize,
-    pub(crate) max_wait: u64,
-    /// Once the queue has not emptied for this long, the newest are served first, and for the
-    /// second span at most.
-    pub(crate) backlog: Option<(u64, u64)>,
+/// Why a claim gets no permit.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Denial {
+    pub(super) reason: Reason,
+    pub(super) blocker: Blocker,
 }
 
-impl QueueBounds {
-    /// For callers that are blocked rather than queued: each is its own bound.
-    pub(crate) const BLOCKING: Self = Self { length: usize::MAX, max_wait: FOREVER, backlog: None };
-}
-
-/// A serial number, or why there is no permit.
-pub(super) type WaitResult = Result<u64, (Reason, Blocked)>;
+pub(super) type WaitResult = Result<Serial, Denial>;
 
 #[derive(Debug)]
-struct Waiter {
+struct PermitWaiter {
     claim: Claim,
-    deadline: u64,
+    deadline: Timestamp,
     waker: Option<Waker>,
-    answer: Option<WaitResult>,
-    blocked: Blocked,
+    result: Option<WaitResult>,
+    /// The limit that was last in its way.
+    blocker: Blocker,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Queue {
-    lanes: FairQueue<Waiter>,
-    /// When the backlog counts as standing, unless the queue empties first.
-    stands_at: u64,
+pub(super) struct PermitQueue {
+    order: FairQueue<PermitWaiter>,
+    /// From this time the queue counts as a standing backlog, unless it empties first.
+    stands_at: Timestamp,
 }
 
-fn lane(claim: &Claim) -> LaneKey {
-    LaneKey { key: claim.key.unwrap_or(0), level: claim.priority as usize }
-}
-
-/// Works on a queue at one instant, under its lock.
-pub(super) struct LockedQueue<'a> {
-    pub(super) queue: &'a mut Queue,
-    pub(super) counts: &'a Counts,
-    pub(super) wakeups: &'a mut Wakeups,
-    pub(super) now: u64,
-}
-
-impl Queue {
+impl PermitQueue {
     pub(super) fn len(&self) -> usize {
-        self.lanes.len()
+        self.order.len()
     }
 }
 
+fn key_and_level(claim: &Claim) -> KeyAndLevel {
+    KeyAndLevel { key: claim.key.unwrap_or(KeyHash::NONE), level: claim.priority as usize }
+}
+
+/// A queue under its lock, at one instant.
+pub(super) struct LockedQueue<'a> {
+    pub(super) queue: &'a mut PermitQueue,
+    pub(super) counts: &'a Counts,
+    pub(super) wakeups: &'a mut Wakeups,
+    pub(super) now: Timestamp,
+}
+
 impl LockedQueue<'_> {
-    /// Joins, and may be answered at once. Returns the waiter and its deadline.
+    /// Adds a waiter, which may get its result at once. Returns the waiter and its deadline.
     pub(super) fn join(
         &mut self,
         claim: Claim,
-        blocked: Blocked,
+        blocker: Blocker,
         bounds: QueueBounds,
-    ) -> (NodeId, u64) {
+    ) -> (NodeId, Timestamp) {
         let (queue, now) = (&mut *self.queue, self.now);
         if queue.len() == 0 {
             self.counts.set_has_waiters(true);
-            queue.stands_at = bounds.backlog.map_or(u64::MAX, |(after, _)| now + after);
+            queue.stands_at =
+                bounds.backlog.map_or(Timestamp::NEVER, |backlog| now + backlog.standing_for);
         }
-        let stale_at = bounds.backlog.map_or(u64::MAX, |(_, wait)| queue.stands_at.max(now + wait));
-        let deadline = (now + bounds.max_wait).min(stale_at);
-        let waiter = Waiter { claim, deadline, waker: None, answer: None, blocked };
-        let id = queue.lanes.join(lane(&claim), waiter);
+        let stale_at = bounds
+            .backlog
+            .map_or(Timestamp::NEVER, |backlog| queue.stands_at.max(now + backlog.max_wait));
+        let deadline = if bounds.max_wait == Span::FOREVER {
+            stale_at
+        } else {
+            stale_at.min(now + bounds.max_wait)
+        };
+        let waiter = PermitWaiter { claim, deadline, waker: None, result: None, blocker };
+        let id = queue.order.join(key_and_level(&claim), waiter);
         self.hand_out();
 
-        let is_waiting = self.queue.lanes.waiters[id].answer.is_none();
+        let is_waiting = self.queue.order.waiters[id].result.is_none();
         if is_waiting && bounds.length == 0 {
             self.refuse(id, Reason::TooManyInFlight);
         } else if self.queue.len() > bounds.length.max(1) && is_waiting {
-            let victim = self.queue.lanes.victim(self.is_standing()).unwrap_or(id);
+            let victim = self.queue.order.victim(self.is_standing()).unwrap_or(id);
             self.refuse(victim, Reason::QueueFull);
         }
         self.hand_out();
@@ -100,25 +101,25 @@ impl LockedQueue<'_> {
     }
 
     /// Hands free permits to the waiters that may use them, in order.
-    fn hand_out(&mut self) {
-        while let Some(id) = self.queue.lanes.next(self.is_standing()) {
-            let Waiter { claim, deadline, .. } = self.queue.lanes.waiters[id];
+    pub(super) fn hand_out(&mut self) {
+        while let Some(id) = self.queue.order.next(self.is_standing()) {
+            let PermitWaiter { claim, deadline, .. } = self.queue.order.waiters[id];
             if self.now > deadline {
                 self.refuse(id, Reason::TimedOut);
                 continue;
             }
             match self.counts.take(&claim, true) {
                 Ok(serial) => {
-                    // Parking and then unparking sends the lane to the back.
-                    self.queue.lanes.set_parked(lane(&claim), true);
-                    self.answer(id, Ok(serial));
+                    // Finishing the waiter unparks its key's queue, which sends that to the back.
+                    self.queue.order.set_parked(key_and_level(&claim), true);
+                    self.finish(id, Ok(serial));
                 }
-                Err(blocked) => {
-                    self.queue.lanes.waiters[id].blocked = blocked;
-                    if claim.weight > blocked.limit {
+                Err(blocker) => {
+                    self.queue.order.waiters[id].blocker = blocker;
+                    if self.counts.is_too_large(&claim, blocker) {
                         self.refuse(id, Reason::TooLarge);
-                    } else if blocked.by_key {
-                        self.queue.lanes.set_parked(lane(&claim), true);
+                    } else if blocker.scope == Scope::Key {
+                        self.queue.order.set_parked(key_and_level(&claim), true);
                     } else {
                         // Lighter waiters do not pass it, or it could wait for ever.
                         break;
@@ -129,61 +130,59 @@ impl LockedQueue<'_> {
     }
 
     fn refuse(&mut self, id: NodeId, reason: Reason) {
-        self.answer(id, Err((reason, self.queue.lanes.waiters[id].blocked)));
+        self.finish(id, Err(Denial { reason, blocker: self.queue.order.waiters[id].blocker }));
     }
 
-    fn answer(&mut self, id: NodeId, answer: WaitResult) {
-        let waiter = &mut self.queue.lanes.waiters[id];
-        waiter.answer = Some(answer);
+    fn finish(&mut self, id: NodeId, result: WaitResult) {
+        let waiter = &mut self.queue.order.waiters[id];
+        waiter.result = Some(result);
         self.wakeups.take(&mut waiter.waker);
-        let lane = lane(&waiter.claim);
-        self.queue.lanes.unlink(lane, id);
+        let at = key_and_level(&waiter.claim);
+        self.queue.order.unlink(at, id);
         if self.queue.len() == 0 {
             self.counts.set_has_waiters(false);
         }
     }
 
-    /// A permit of `key` came back.
-    pub(super) fn released(&mut self, key: Option<u64>) {
-        for (key, level) in
-            key.into_iter().flat_map(|key| (0..Priority::LEVELS).map(move |level| (key, level)))
-        {
-            self.queue.lanes.set_parked(LaneKey { key, level }, false);
+    pub(super) fn on_release(&mut self, key: Option<KeyHash>) {
+        if let Some(key) = key {
+            (0..Priority::LEVELS)
+                .for_each(|level| self.queue.order.set_parked(KeyAndLevel { key, level }, false));
         }
         self.hand_out();
     }
 
-    pub(super) fn limits_changed(&mut self, per_key: bool) {
-        for id in per_key.then(|| self.queue.lanes.parked()).into_iter().flatten() {
-            let lane = lane(&self.queue.lanes.waiters[id].claim);
-            self.queue.lanes.set_parked(lane, false);
+    pub(super) fn on_new_limits(&mut self) {
+        for id in self.queue.order.parked() {
+            let at = key_and_level(&self.queue.order.waiters[id].claim);
+            self.queue.order.set_parked(at, false);
         }
         self.hand_out();
     }
 
-    /// The waiter's answer if it has one, and then it is gone. Otherwise `waker` is kept.
-    pub(super) fn collect(&mut self, id: NodeId, waker: Option<&Waker>) -> Option<WaitResult> {
-        let waiter = &mut self.queue.lanes.waiters[id];
-        if waiter.answer.is_none() {
+    /// If the waiter has its result, this removes the waiter and returns that. Otherwise it keeps `waker`.
+    pub(super) fn take_result(&mut self, id: NodeId, waker: Option<&Waker>) -> Option<WaitResult> {
+        let waiter = &mut self.queue.order.waiters[id];
+        if waiter.result.is_none() {
             waiter.waker = waker.cloned();
             return None;
         }
-        let answer = self.queue.lanes.waiters.remove(id).answer;
-        let waiters = &self.queue.lanes.waiters;
+        let result = self.queue.order.waiters.remove(id).result;
+        let waiters = &self.queue.order.waiters;
         if waiters.is_empty() && waiters.capacity() > WAITERS_KEPT {
-            self.queue.lanes = FairQueue::default();
+            self.queue.order = FairQueue::default();
         }
-        answer
+        result
     }
 
-    /// Leaves now, with whatever answer the waiter has been given, or else as timed out.
+    /// Removes the waiter now. If it has no result yet, it has timed out.
     pub(super) fn leave(&mut self, id: NodeId) -> Option<WaitResult> {
-        let waiter = &mut self.queue.lanes.waiters[id];
+        let waiter = &mut self.queue.order.waiters[id];
         waiter.waker = None;
-        if waiter.answer.is_none() {
+        if waiter.result.is_none() {
             self.refuse(id, Reason::TimedOut);
             self.hand_out();
         }
-        self.collect(id, None)
+        self.take_result(id, None)
     }
 }

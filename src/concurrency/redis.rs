@@ -1,74 +1,100 @@
 //! Concurrency limits that all nodes share.
 //!
-//! A request first gets a permit of this node's own pool, with its queue and order, and then asks
-//! Redis. So no more than a limit's worth of a node's requests ever ask at once.
+//! A request first gets a permit from this node's own pool, with its queue and its order, and then
+//! asks Redis. So no more than a limit's worth of a node's requests ever ask at once.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::counts::{Blocked, Claim};
+use super::counts::{Blocker, Claim};
 use super::pool::Pool;
-use crate::clock::{MILLISECOND, SECOND};
+use super::queue::Denial;
+use super::settings::{ByScope, Scope, UNLIMITED};
 use crate::error::ConfigError;
-use crate::rate::charge::StoreFailure;
-use crate::redis::holdings::{Holding, ask_permit};
-use crate::redis::link::{Failure, Link, RedisAnswer};
-use crate::redis::wire::{Keyspace, OpKind, Operation, RedisKey, ReplyCode};
-use crate::rejection::{Reason, Rejection};
+use crate::limit_info::LimitInfo;
+use crate::reason::Reason;
+use crate::redis::client::RedisClient;
+use crate::redis::command::{Command, Keyspace, Operation, RedisKey, ReplyCode};
+use crate::redis::store::RedisStore;
+use crate::rejection::Rejection;
+use crate::store::{StateKind, StoreFailure};
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
 
 /// Other nodes' releases are not announced, so a queued request asks again after about this long.
-const RETRY_EVERY: u64 = 20 * MILLISECOND;
+const RETRY_EVERY: Span = Span::millis(20);
+/// In an outage a node may use this many tenths of an even share. The extra is for uneven load.
+const SHARE_IN_TENTHS: u64 = 12;
 
-#[derive(Debug)]
-pub(crate) struct SharedPool {
-    pub(crate) link: Arc<Link>,
-    /// Of the total, and of the limit for each key.
-    spaces: [Arc<Keyspace>; 2],
+#[derive(Clone, Debug)]
+pub(super) struct RedisPool {
+    pub(super) client: RedisClient,
+    spaces: ByScope<Arc<Keyspace>>,
     on_failure: StoreFailure,
 }
 
-pub(crate) type Holdings = SmallVec<[Holding; 2]>;
+/// Weight that this node holds under some limits. Dropping it tells Redis.
+pub(super) struct Holding {
+    client: RedisClient,
+    keys: SmallVec<[RedisKey; 2]>,
+    weight: u64,
+}
 
-impl SharedPool {
-    pub(crate) fn new(
-        link: Arc<Link>,
+impl Holding {
+    fn new(client: RedisClient, granted: &Operation) -> Self {
+        let keys: SmallVec<_> = granted.0.iter().map(|(key, _)| key.clone()).collect();
+        let weight = granted.0[0].1.amount;
+        keys.iter().for_each(|key| client.holdings().add(key, weight));
+        Self { client, keys, weight }
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        for key in &self.keys {
+            self.client.holdings().remove(key, self.weight);
+            self.client.post(Operation::renewal(key));
+        }
+    }
+}
+
+pub(super) type RedisPermit = SmallVec<[Holding; 2]>;
+
+impl RedisPool {
+    pub(super) fn new(
+        store: &RedisStore,
         pool: &Pool,
         on_failure: StoreFailure,
     ) -> Result<Self, ConfigError> {
-        link.settings.check()?;
-        let spaces = [
-            link.keyspace("permits", &pool.tags[0].name)?,
-            link.keyspace("permits", &pool.tags[1].name)?,
-        ];
-        Ok(Self { link, spaces, on_failure })
+        store.check()?;
+        let space = |limit: &LimitInfo| {
+            store.client().node().keyspace(StateKind::Permits.as_str(), &limit.name)
+        };
+        let spaces = ByScope { total: space(&pool.limits.total), key: space(&pool.limits.key) };
+        Ok(Self { client: store.client().clone(), spaces, on_failure })
     }
 
-    pub(crate) async fn acquire(
+    pub(super) async fn acquire(
         &self,
         pool: &Pool,
         claim: &Claim,
-        arrived: u64,
-    ) -> Result<Holdings, Rejection> {
+        arrived: Timestamp,
+    ) -> Result<RedisPermit, Rejection> {
         loop {
-            let blocked = match self.try_acquire(pool, claim).await? {
-                Ok(holdings) => return Ok(holdings),
-                Err(blocked) => blocked,
+            let blocker = match self.try_acquire(pool, claim).await? {
+                Ok(permit) => return Ok(permit),
+                Err(blocker) => blocker,
             };
-            let (now, deadline) = (pool.clock.now(), arrived + pool.bounds().max_wait);
+            let (now, bounds) = (pool.clock.now(), pool.bounds());
+            let deadline = arrived + bounds.max_wait;
             if now >= deadline {
-                let reason = if pool.bounds().length == 0 {
-                    Reason::TooManyInFlight
-                } else {
-                    Reason::TimedOut
-                };
-                return Err(pool.rejection(claim, reason, blocked));
+                let reason =
+                    if bounds.length == 0 { Reason::TooManyInFlight } else { Reason::TimedOut };
+                return Err(pool.rejection(claim, Denial { reason, blocker }));
             }
-            pool.clock
-                .sleep_until(
-                    deadline.min(now + fastrand::u64(RETRY_EVERY / 2..RETRY_EVERY * 3 / 2)),
-                )
-                .await;
+            let pause = RETRY_EVERY / 2 + Span::nanos(fastrand::u64(..RETRY_EVERY.as_nanos()));
+            pool.clock.sleep_until(deadline.min(now + pause)).await;
         }
     }
 
@@ -76,56 +102,66 @@ impl SharedPool {
         &self,
         pool: &Pool,
         claim: &Claim,
-    ) -> Result<Result<Holdings, Blocked>, Rejection> {
-        // The key goes first: in a cluster the two are asked in turn, and a key that is over its
+    ) -> Result<Result<RedisPermit, Blocker>, Rejection> {
+        // The key goes first. In a cluster the two are asked in turn, and a key that is over its
         // limit should not hold any of the total meanwhile.
         let per_key = claim.key.zip(pool.counts.key_limit(claim));
-        let limits: SmallVec<[_; 2]> =
-            (per_key.map(|(key, limit)| (key, Blocked { by_key: true, limit })).into_iter())
-                .chain([(0, Blocked { by_key: false, limit: pool.counts.total_limit() })])
-                .filter(|(_, limit)| limit.limit != u32::MAX)
-                .collect();
-        let mut holdings = Holdings::new();
-        for limits in limits.chunks(if self.link.is_cluster() { 1 } else { 2 }) {
-            let operation = |share: &dyn Fn(u64) -> u64| {
-                let ask = |(key, Blocked { by_key, limit }): &(u64, Blocked)| {
-                    let name =
-                        RedisKey { space: self.spaces[usize::from(*by_key)].clone(), key: *key };
-                    (name, ask_permit(claim.weight.into(), share((*limit).into())))
-                };
-                Operation { kind: OpKind::Permit, asks: limits.iter().map(ask).collect() }
-            };
-            let held = match self.link.ask(operation(&|limit| limit)).await {
-                Ok(RedisAnswer { holding, records }) => holding.ok_or_else(|| {
-                    records.iter().position(|record| record.code != ReplyCode::Fits).unwrap_or(0)
-                }),
-                Err(failure) => {
-                    self.link.stats.fell_back();
-                    let share = |limit: u64| {
-                        (limit * 12 / (10 * self.link.nodes())).max(claim.weight.into())
-                    };
-                    match if failure == Failure::Foreign {
-                        StoreFailure::Local
-                    } else {
-                        self.on_failure
-                    } {
-                        StoreFailure::Local => self.link.hold_locally(&operation(&share)),
-                        StoreFailure::Allow => self.link.hold_locally(&operation(&|_| u64::MAX)),
-                        StoreFailure::Refuse => {
-                            return Err(Rejection::new(
-                                &pool.tags[0],
-                                Reason::Unavailable,
-                                Some(SECOND),
-                            ));
-                        }
-                    }
+        let per_key = per_key.map(|(key, limit)| (key, Blocker { scope: Scope::Key, limit }));
+        let total =
+            (KeyHash::NONE, Blocker { scope: Scope::Total, limit: pool.counts.total_limit() });
+        let limits: SmallVec<[_; 2]> = per_key
+            .into_iter()
+            .chain([total])
+            .filter(|(_, blocker)| blocker.limit != UNLIMITED)
+            .collect();
+        let mut permit = RedisPermit::new();
+        for limits in limits.chunks(if self.client.is_cluster() { 1 } else { 2 }) {
+            match self.hold(limits, claim.weight.into()).await {
+                Some(Ok(holding)) => permit.push(holding),
+                Some(Err(index)) => return Ok(Err(limits[index].1)),
+                None => {
+                    return Err(Rejection::by(
+                        &pool.limits.total,
+                        Reason::Unavailable,
+                        Some(Span::SECOND),
+                    ));
                 }
-            };
-            match held {
-                Ok(holding) => holdings.push(holding),
-                Err(index) => return Ok(Err(limits[index].1)),
             }
         }
-        Ok(Ok(holdings))
+        Ok(Ok(permit))
+    }
+
+    /// Takes `weight` under all of `limits`, or gives the index of one that is full. Returns `None`
+    /// if Redis fails and the policy is to refuse then.
+    async fn hold(
+        &self,
+        limits: &[(KeyHash, Blocker)],
+        weight: u64,
+    ) -> Option<Result<Holding, usize>> {
+        let command = |(hash, Blocker { scope, limit }): &(KeyHash, Blocker)| {
+            let key = RedisKey { space: self.spaces.get(*scope).clone(), hash: *hash };
+            (key, Command::permit(weight, (*limit).into()))
+        };
+        let (operation, client) =
+            (|| Operation(limits.iter().map(command).collect()), self.client.clone());
+        let answer = self.client.ask(operation(), |operation, records| match records[0].granted {
+            0 => Err(records.iter().position(|record| record.code != ReplyCode::Fits).unwrap_or(0)),
+            _ => Ok(Holding::new(client, &operation)),
+        });
+        let failure = match answer.await {
+            Ok(held) => return Some(held),
+            Err(failure) => failure,
+        };
+        self.client.count_fallback();
+        let policy = Some(self.on_failure.after(failure))
+            .filter(|policy| *policy != StoreFailure::Refuse)?;
+        // The permits are recorded even if all are allowed, so that Redis learns of them afterwards.
+        let holding = Holding::new(self.client.clone(), &operation());
+        let is_over_share = |(key, (_, blocker)): (&RedisKey, &(KeyHash, Blocker))| {
+            let share = u64::from(blocker.limit) * SHARE_IN_TENTHS / (10 * self.client.nodes());
+            policy == StoreFailure::Local && self.client.holdings().of(key) > share.max(weight)
+        };
+        let over = holding.keys.iter().zip(limits).position(is_over_share);
+        Some(over.map_or(Ok(holding), Err))
     }
 }

@@ -1,69 +1,77 @@
 //! What a request holds once a concurrency layer has admitted it.
 
-use std::any::Any;
 use std::error::Error;
 use std::sync::Arc;
 
-use super::pool::Permit;
-use crate::gate::body::BodyGuard;
-use crate::gate::gate::Ticket;
-use crate::http::response_head::{ResponseHead, outcome_of_error};
+use super::adaptive_pool::AdaptivePool;
+use super::upgrade::SharedPermit;
+use crate::gate::guard::BodyGuard;
+use crate::gate::permit::Permit;
+use crate::gate::ticket::Ticket;
+use crate::http::response::{ResponseHead, outcome_of_error};
 use crate::monitor::timer::RequestTimer;
 use crate::outcome::Outcome;
 
-/// Permits that are given back when the last clone is dropped.
-pub(super) type Kept = Arc<dyn Any + Send + Sync>;
+pub struct ConcurrencyTicket {
+    pub(super) held: HeldPermit,
+    pub(super) releases_at_head: bool,
+}
 
-/// An admitted request's permit, and whether to release it at the response's head.
-#[derive(Debug)]
-pub struct ConcurrencyTicket(pub(super) Held, pub(super) bool);
-
-#[derive(Debug)]
-pub(super) enum Held {
-    Exempt,
+pub(super) enum HeldPermit {
     Own(Permit),
-    Shared(Kept),
-    /// In this order, so that the controller has its say before the permit goes to a waiter.
-    /// The last is for the key's limit.
-    Timed(Box<(RequestTimer, Permit, Option<ConcurrencyTicket>)>),
+    /// An upgraded connection may share it, or it includes a part in Redis.
+    Shared(SharedPermit),
+    Adaptive(Box<AdaptivePermit>),
+}
+
+/// The fields are dropped in this order, so that the controller has its say before the permit goes
+/// to a waiter.
+pub(super) struct AdaptivePermit {
+    pub(super) timer: RequestTimer<Arc<AdaptivePool>>,
+    /// It is given back at the response's head.
+    pub(super) total: Permit,
+    /// The key's part, which lasts until the body ends.
+    pub(super) key: Option<ConcurrencyTicket>,
 }
 
 impl Ticket for ConcurrencyTicket {
     #[inline]
     fn finish(self, outcome: Outcome) {
-        match self.0 {
-            Held::Own(permit) if outcome.is_refused() => permit.discard(),
-            Held::Timed(mut timed) => timed.0.stop(Some(outcome)),
+        match self.held {
+            HeldPermit::Own(permit) if outcome.is_refused() => permit.discard(),
+            HeldPermit::Adaptive(mut adaptive) => adaptive.timer.stop(Some(outcome)),
             _ => {}
         }
     }
 
     fn fail(self, error: &(dyn Error + 'static)) {
-        match self.0 {
-            Held::Timed(timed) => timed.0.fail(error),
+        match self.held {
+            HeldPermit::Adaptive(adaptive) => adaptive.timer.fail(error),
             _ => self.finish(outcome_of_error(error)),
         }
     }
 
     #[inline(always)]
-    fn hold(self, reply: &ResponseHead<'_>) -> BodyGuard {
-        if let Some(refused) = reply.refusal() {
+    fn on_response(self, response: &ResponseHead<'_>) -> BodyGuard {
+        if let Some(refused) = response.refusal() {
             self.finish(refused);
             return BodyGuard::default();
         }
-        match self {
-            Self(Held::Own(permit), false) => BodyGuard::permit(permit, reply),
-            Self(Held::Shared(permit), false) => BodyGuard::until_end(reply, |_| drop(permit)),
-            Self(Held::Timed(timed), _) => hold_timed(*timed, reply),
-            _ => BodyGuard::default(),
+        match self.held {
+            HeldPermit::Adaptive(adaptive) => adaptive.on_response(response),
+            _ if self.releases_at_head => BodyGuard::default(),
+            HeldPermit::Own(permit) => BodyGuard::permit(permit, response),
+            HeldPermit::Shared(permit) => BodyGuard::until_end(response, |_| drop(permit)),
         }
     }
 }
 
-fn hold_timed(
-    timed: (RequestTimer, Permit, Option<ConcurrencyTicket>),
-    reply: &ResponseHead<'_>,
-) -> BodyGuard {
-    let (watch, _total, key) = timed;
-    watch.hold(reply).and(key.hold(reply))
+impl AdaptivePermit {
+    fn on_response(self, response: &ResponseHead<'_>) -> BodyGuard {
+        let guard = self.timer.on_response(response);
+        drop(self.total);
+        guard.and(self.key.map_or_else(BodyGuard::default, |key| key.on_response(response)))
+    }
 }
+
+opaque_debug!(ConcurrencyTicket);

@@ -1,84 +1,116 @@
 //! Back pressure: a service that is not ready until its limit has room.
 
-use std::fmt;
-use std::future::Future;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
 
 use tower_layer::Layer;
 use tower_service::Service;
 
+use super::common::Common;
+use super::core::{GateLayer, LayerCore};
+use super::divert::NoFallback;
 use super::future::ResponseFuture;
-use super::gate::{Gate, Ticket};
+use super::gate::Gate;
+use super::ticket::Ticket;
 use super::transport::Transport;
+use crate::error::{ConfigError, require};
 use crate::outcome::Outcome;
-
-pub(crate) const NEEDS_THE_REQUEST: &str = "a blocking layer decides in poll_ready, before there \
-    is a request; remove keys, plans, costs, weights, priorities, predicates, exemptions, meters, \
-    expose_decision, shadow mode, adaptation and a shared concurrency store, or use the layer without blocking";
 
 /// A gate that can admit a request that is not there yet.
 pub trait Reserve: Gate {
+    /// Whether every request is the same to it.
+    fn ignores_the_request(&self) -> bool;
+
     fn try_reserve(&self) -> Option<Self::Ticket>;
 
     fn reserve(self) -> impl Future<Output = Self::Ticket> + Send + Sync + 'static;
 }
 
 /// Makes [`Blocking`] services. A layer's `blocking` method makes one.
+///
+/// ```
+/// # use tower_weir::*;
+/// let layer: BlockingLayer<_> = RateLimitLayer::new(Quota::per_second(100)).blocking()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Clone, Debug)]
-pub struct BlockingLayer<L>(pub(crate) L);
+pub struct BlockingLayer<L>(L);
 
-impl<S, L: Reserve> Layer<S> for BlockingLayer<L> {
+impl<L: GateLayer<Gate: Reserve>> BlockingLayer<L> {
+    pub(crate) fn new(layer: L) -> Result<Self, ConfigError> {
+        let LayerCore { gate, common: Common { options, .. } } = &**layer.core();
+        let reads_requests =
+            !options.exempt.is_empty() || options.priority.is_some() || options.shedder.is_some();
+        require(
+            gate.ignores_the_request() && !reads_requests,
+            "blocking",
+            "a blocking layer decides in poll_ready, before there is a request; remove keys, plans, \
+             paths, costs, weights, priorities, predicates, exemptions, meters, expose_decision, \
+             shadow mode, adaptation and a shared concurrency store, or use the layer without blocking",
+        )?;
+        require(
+            !options.has_refusal_settings(),
+            "blocking",
+            "a blocking layer refuses nothing; remove status, grpc_code, respond_with, degrade, \
+             retry_jitter, on_refusal and track_refused_keys",
+        )?;
+        Ok(Self(layer))
+    }
+}
+
+impl<S, L: GateLayer> Layer<S> for BlockingLayer<L> {
     type Service = Blocking<S, L>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Blocking { inner, gate: self.0.clone(), room: Room(Stage::None) }
+        Blocking { inner, layer: self.0.clone(), room: Room::None }
     }
 }
 
 /// A service whose `poll_ready` is pending until the layer `L` has room, first come first served,
 /// and then holds that room until `call`. It stands in for `tower::limit`'s services under
 /// `LoadShed`, `Buffer` or a balancer. `S` need not be `Clone`.
-pub struct Blocking<S, L: Reserve> {
+///
+/// ```
+/// # use tower::{Layer, ServiceExt, service_fn};
+/// # use tower_weir::*;
+/// # #[tokio::main] async fn main() -> Result<(), BoxError> {
+/// let layer = ConcurrencyLimitLayer::builder_for::<u32>(1).build()?.blocking()?;
+/// let doubler: Blocking<_, _> = layer.layer(service_fn(async |n: u32| Ok::<_, BoxError>(2 * n)));
+/// assert_eq!(doubler.oneshot(21).await?, 42);
+/// # Ok(()) }
+/// ```
+pub struct Blocking<S, L: GateLayer> {
     inner: S,
-    gate: L,
-    room: Room<L::Ticket>,
+    layer: L,
+    room: Room<<L::Gate as Gate>::Ticket>,
 }
 
-struct Room<T: Ticket>(Stage<T>);
-
-enum Stage<T> {
+enum Room<T: Ticket> {
     None,
     Awaited(Pin<Box<dyn Future<Output = T> + Send + Sync>>),
-    Held(T),
+    Held(Unused<T>),
 }
 
-impl<T: Ticket> Room<T> {
-    fn take(&mut self) -> Option<T> {
-        match std::mem::replace(&mut self.0, Stage::None) {
-            Stage::Held(ticket) => Some(ticket),
-            _ => None,
-        }
-    }
-}
+/// A ticket that no request has yet. If it is dropped, it is refunded.
+struct Unused<T: Ticket>(Option<T>);
 
-/// Room that was never used goes back.
-impl<T: Ticket> Drop for Room<T> {
+impl<T: Ticket> Drop for Unused<T> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.take() {
+        if let Some(ticket) = self.0.take() {
             ticket.finish(Outcome::Refused { by_key: false });
         }
     }
 }
 
 /// A clone holds no room.
-impl<S: Clone, L: Reserve> Clone for Blocking<S, L> {
+impl<S: Clone, L: GateLayer> Clone for Blocking<S, L> {
     fn clone(&self) -> Self {
-        Self { inner: self.inner.clone(), gate: self.gate.clone(), room: Room(Stage::None) }
+        Self { inner: self.inner.clone(), layer: self.layer.clone(), room: Room::None }
     }
 }
 
-impl<S: fmt::Debug, L: Reserve> fmt::Debug for Blocking<S, L> {
+impl<S: fmt::Debug, L: GateLayer> fmt::Debug for Blocking<S, L> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Blocking").field("inner", &self.inner).finish_non_exhaustive()
     }
@@ -87,7 +119,7 @@ impl<S: fmt::Debug, L: Reserve> fmt::Debug for Blocking<S, L> {
 impl<S, L, Req> Service<Req> for Blocking<S, L>
 where
     S: Service<Req>,
-    L: Reserve,
+    L: GateLayer<Gate: Reserve, Fallback = NoFallback>,
     L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
 {
     type Response = <L::Transport as Transport<Req, S::Response, S::Error>>::Response;
@@ -95,26 +127,29 @@ where
     type Future = ResponseFuture<S, L, Req>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        let (gate, held) = (&self.layer.core().gate, |ticket| Room::Held(Unused(Some(ticket))));
         loop {
-            self.room.0 = match &mut self.room.0 {
-                Stage::Held(_) => return self.inner.poll_ready(cx).map_err(L::Transport::error),
-                Stage::Awaited(room) => Stage::Held(ready!(room.as_mut().poll(cx))),
-                Stage::None => match self.gate.try_reserve() {
-                    Some(ticket) => Stage::Held(ticket),
-                    None => Stage::Awaited(Box::pin(self.gate.clone().reserve())),
+            self.room = match &mut self.room {
+                Room::Held(_) => return self.inner.poll_ready(cx).map_err(L::Transport::error),
+                Room::Awaited(ticket) => held(ready!(ticket.as_mut().poll(cx))),
+                Room::None => match gate.try_reserve() {
+                    Some(ticket) => held(ticket),
+                    None => Room::Awaited(Box::pin(gate.clone().reserve())),
                 },
             };
         }
     }
 
     fn call(&mut self, request: Req) -> Self::Future {
-        let ticket = self.room.take().expect("poll_ready must return Ready before call");
-        self.gate.common().admitted();
-        ResponseFuture::called(self.inner.call(request), Some(ticket))
+        let Room::Held(mut unused) = mem::replace(&mut self.room, Room::None) else {
+            panic!("poll_ready must return Ready before call");
+        };
+        self.layer.core().common.count_admission();
+        ResponseFuture::called(self.inner.call(request), unused.0.take())
     }
 }
 
 #[cfg(feature = "tonic")]
-impl<S: tonic::server::NamedService, L: Reserve> tonic::server::NamedService for Blocking<S, L> {
+impl<S: tonic::server::NamedService, L: GateLayer> tonic::server::NamedService for Blocking<S, L> {
     const NAME: &'static str = S::NAME;
 }

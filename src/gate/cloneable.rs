@@ -12,6 +12,13 @@ use tower_service::Service;
 ///
 /// It is always ready. Requests take turns, first in, first out, to wait for the inner service's
 /// readiness and call it; their responses are then awaited side by side.
+///
+/// ```
+/// # use tower::Layer;
+/// # use tower_weir::*;
+/// # let connection = ();
+/// let limited = ConcurrencyLimitLayer::new(8).layer(Cloneable::new(connection));
+/// ```
 #[derive(Debug)]
 pub struct Cloneable<S>(Arc<Mutex<S>>);
 

@@ -1,178 +1,175 @@
 //! The one future. Each of its states gives back what it holds when dropped.
 
 use std::fmt;
-use std::future::Future;
+use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::common::mark_degraded;
-use super::gate::{Gate, Refusal, await_turn};
+use super::core::GateLayer;
+use super::divert::{Divert, Diverted};
+use super::gate::Gate;
+use super::refusal::{Disposition, Refusal, When};
 use super::transport::Transport;
-use crate::rejection::Origin;
 
-type Output<S, L, Req> = Result<
-    <<L as Gate>::Transport as Transport<
-        Req,
-        <S as Service<Req>>::Response,
-        <S as Service<Req>>::Error,
-    >>::Response,
-    <<L as Gate>::Transport as Transport<
-        Req,
-        <S as Service<Req>>::Response,
-        <S as Service<Req>>::Error,
-    >>::Error,
+/// A type of the layer's [`Transport`] for this service.
+macro_rules! of_transport {
+    ($name:ident) => {
+        <<L as GateLayer>::Transport as Transport<
+            Req,
+            <S as Service<Req>>::Response,
+            <S as Service<Req>>::Error,
+        >>::$name
+    };
+}
+
+type Output<S, L, Req> = Result<of_transport!(Response), of_transport!(Error)>;
+type Rest<S, L, Req> = of_transport!(Rest);
+type TicketOf<L> = <<L as GateLayer>::Gate as Gate>::Ticket;
+
+/// Waits for the gate's answer. It owns the request's head meanwhile, and hands it back.
+type GateWait<L> = Pin<
+    Box<dyn Future<Output = (<L as GateLayer>::Head, Result<Option<TicketOf<L>>, Refusal>)> + Send>,
 >;
-
-type Rest<S, L, Req> = <<L as Gate>::Transport as Transport<
-    Req,
-    <S as Service<Req>>::Response,
-    <S as Service<Req>>::Error,
->>::Rest;
-
-/// Owns the head while it waits, and hands it back.
-type Turn<L> =
-    Pin<Box<dyn Future<Output = (<L as Gate>::Head, Result<<L as Gate>::Ticket, Refusal>)> + Send>>;
 
 pin_project! {
     /// The response of a service behind one of this crate's layers.
+    ///
+    /// ```
+    /// # use axum::{Router, body::Body, http::Request};
+    /// # use tower::{Layer, ServiceExt};
+    /// # use tower_weir::*;
+    /// # #[tokio::main] async fn main() -> Result<(), BoxError> {
+    /// let closed = ConcurrencyLimitLayer::new(0).layer(Router::new());
+    /// let response = closed.oneshot(Request::new(Body::empty())).await?;
+    /// assert_eq!(response.status(), 429);
+    /// # Ok(()) }
+    /// ```
     pub struct ResponseFuture<S, L, Req>
     where
         S: Service<Req>,
-        L: Gate,
+        L: GateLayer,
         L::Transport: Transport<Req, S::Response, S::Error>,
     {
         #[pin]
-        state: State<S::Future, L::Pass, L::Ticket, Output<S, L, Req>, Waiting<S, L, Rest<S, L, Req>>>,
+        state: State<S, L, Req>,
     }
 }
 
 pin_project! {
     #[project = StateProjection]
-    enum State<F, P, T, O, W> {
-        Waved { #[pin] future: F, pass: Option<P> },
-        Called { #[pin] future: F, ticket: Option<T> },
-        Done { output: Option<O> },
-        Waiting { waiting: Box<W> },
-        Boxed { future: Pin<Box<dyn Future<Output = O> + Send>> },
+    enum State<S, L, Req>
+    where
+        S: Service<Req>,
+        L: GateLayer,
+        L::Transport: Transport<Req, S::Response, S::Error>,
+    {
+        Called { #[pin] future: S::Future, ticket: Option<TicketOf<L>> },
+        Done { output: Option<Output<S, L, Req>> },
+        Diverted { future: Diverted<S::Response, S::Error> },
+        Deferred { deferred: Box<Deferred<S, L, Rest<S, L, Req>>> },
     }
 }
 
-struct Waiting<S, L: Gate, Rest> {
+/// A request that waits, first for the gate and then for the inner service to be ready.
+struct Deferred<S, L: GateLayer, Rest> {
     inner: S,
-    gate: L,
-    turn: Turn<L>,
-    /// The turn has come, and the inner service has yet to be ready.
-    admitted: Option<(L::Head, Option<L::Ticket>)>,
+    layer: L,
+    gate_wait: GateWait<L>,
+    /// It is set once the gate has let the request go on.
+    passed: Option<(L::Head, Option<TicketOf<L>>)>,
     rest: Option<Rest>,
-}
-
-/// `None` if the request is to go on, marked as degraded.
-#[inline]
-pub(crate) fn refuse<S, L, Req>(
-    gate: &L,
-    mut refusal: Refusal,
-    head: &mut L::Head,
-) -> Option<Output<S, L, Req>>
-where
-    S: Service<Req>,
-    L: Gate,
-    L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
-{
-    gate.common().refused(&mut refusal.rejection, Origin::Layer, head);
-    if gate.common().options.degrade.takes(&refusal.rejection) {
-        mark_degraded(gate, head, refusal.rejection);
-        return None;
-    }
-    Some(L::Transport::refuse(refusal, head, gate.common()))
 }
 
 impl<S, L, Req> ResponseFuture<S, L, Req>
 where
     S: Service<Req>,
-    L: Gate,
+    L: GateLayer,
     L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
+    L::Fallback: Divert<Req, S::Response, S::Error>,
 {
     #[inline(always)]
-    pub(crate) fn waved(future: S::Future, pass: L::Pass) -> Self {
-        Self { state: State::Waved { future, pass: Some(pass) } }
-    }
-
-    #[inline(always)]
-    pub(crate) fn called(future: S::Future, ticket: Option<L::Ticket>) -> Self {
+    pub(super) fn called(future: S::Future, ticket: Option<TicketOf<L>>) -> Self {
         Self { state: State::Called { future, ticket } }
     }
 
-    #[inline]
-    pub(crate) fn done(output: Output<S, L, Req>) -> Self {
+    fn done(output: Output<S, L, Req>) -> Self {
         Self { state: State::Done { output: Some(output) } }
     }
 
-    pub(crate) fn boxed(future: Pin<Box<dyn Future<Output = Output<S, L, Req>> + Send>>) -> Self {
-        Self { state: State::Boxed { future } }
+    /// Refuses or diverts a request. If it is to be degraded, it is handed back instead.
+    #[inline(never)]
+    pub(super) fn turn_away(
+        layer: &L,
+        mut refusal: Refusal,
+        mut head: L::Head,
+        rest: Rest<S, L, Req>,
+    ) -> ControlFlow<Self, Req> {
+        let (core, diversion) = (layer.core(), layer.diversion());
+        let divert = diversion.map_or(&When::Never, |(_, when)| when);
+        match (core.turn_away(&mut refusal, divert, &mut head), diversion) {
+            (Disposition::Degrade, _) => ControlFlow::Continue(L::Transport::join(head, rest)),
+            (Disposition::Divert, Some((fallback, _))) => {
+                let future = fallback.divert(L::Transport::join(head, rest));
+                ControlFlow::Break(Self { state: State::Diverted { future } })
+            }
+            _ => {
+                let answers = &core.common.options.answers;
+                ControlFlow::Break(Self::done(L::Transport::refuse(refusal, &head, answers)))
+            }
+        }
     }
 
-    pub(crate) fn waiting(
+    #[inline(never)]
+    pub(super) fn waiting(
         inner: S,
-        gate: &L,
-        wait: L::Wait,
+        layer: &L,
+        wait: <L::Gate as Gate>::Wait,
         mut head: L::Head,
         rest: Rest<S, L, Req>,
     ) -> Self {
-        let waiter = gate.clone();
-        let turn = Box::pin(async move {
-            let entry = await_turn(&waiter, wait, &mut head).await;
-            (head, entry)
+        let (core, is_outbound) = (layer.core().clone(), L::IS_OUTBOUND);
+        let gate_wait = Box::pin(async move {
+            let answer = core.wait(wait, &mut head, is_outbound).await;
+            (head, answer)
         });
-        let waiting = Waiting { inner, gate: gate.clone(), turn, admitted: None, rest: Some(rest) };
-        Self { state: State::Waiting { waiting: Box::new(waiting) } }
+        let deferred =
+            Deferred { inner, layer: layer.clone(), gate_wait, passed: None, rest: Some(rest) };
+        Self { state: State::Deferred { deferred: Box::new(deferred) } }
     }
 
+    /// Gives the state that follows the wait.
     #[inline(never)]
-    fn poll_in_full(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Output<S, L, Req>> {
-        loop {
-            match self.as_mut().project().state.project() {
-                StateProjection::Waved { .. } => unreachable!("`poll` has seen to it"),
-                StateProjection::Called { future, ticket } => {
-                    let result = ready!(future.poll(cx));
-                    return Poll::Ready(L::Transport::respond(result, ticket.take()));
-                }
-                StateProjection::Done { output } => {
-                    return Poll::Ready(output.take().expect("polled after completion"));
-                }
-                StateProjection::Boxed { future } => return future.as_mut().poll(cx),
-                StateProjection::Waiting { waiting } => {
-                    let next = ready!(Self::poll_waiting(waiting, cx));
-                    self.set(next);
-                }
-            }
-        }
-    }
-
-    /// Waits for the turn, then for the inner service, and gives the state that follows.
-    #[inline(never)]
-    fn poll_waiting(
-        waiting: &mut Waiting<S, L, Rest<S, L, Req>>,
+    fn poll_deferred(
+        deferred: &mut Deferred<S, L, Rest<S, L, Req>>,
         cx: &mut Context<'_>,
     ) -> Poll<Self> {
-        if waiting.admitted.is_none() {
-            match ready!(waiting.turn.as_mut().poll(cx)) {
-                (head, Ok(ticket)) => waiting.admitted = Some((head, Some(ticket))),
-                (mut head, Err(refusal)) => {
-                    match refuse::<S, L, Req>(&waiting.gate, refusal, &mut head) {
-                        Some(output) => return Poll::Ready(Self::done(output)),
-                        None => waiting.admitted = Some((head, None)),
+        const TAKEN: &str = "polled after a panic";
+        let Deferred { inner, layer, gate_wait, passed, rest } = deferred;
+        if passed.is_none() {
+            *passed = Some(match ready!(gate_wait.as_mut().poll(cx)) {
+                (head, Ok(ticket)) => {
+                    layer.core().count_admission(ticket.as_ref());
+                    (head, ticket)
+                }
+                (head, Err(refusal)) => {
+                    match Self::turn_away(layer, refusal, head, rest.take().expect(TAKEN)) {
+                        ControlFlow::Break(future) => return Poll::Ready(future),
+                        ControlFlow::Continue(degraded) => {
+                            let (head, body) = L::Transport::split(degraded);
+                            *rest = Some(body);
+                            (head, None)
+                        }
                     }
                 }
-            }
+            });
         }
-        let readiness = ready!(waiting.inner.poll_ready(cx));
-        let ((head, ticket), rest) =
-            waiting.admitted.take().zip(waiting.rest.take()).expect("polled after a panic");
+        let readiness = ready!(inner.poll_ready(cx));
+        let ((head, ticket), rest) = passed.take().zip(rest.take()).expect(TAKEN);
         Poll::Ready(match readiness {
-            Ok(()) => Self::called(waiting.inner.call(L::Transport::join(head, rest)), ticket),
+            Ok(()) => Self::called(inner.call(L::Transport::join(head, rest)), ticket),
             Err(error) => Self::done(L::Transport::respond(Err(error), ticket)),
         })
     }
@@ -181,25 +178,37 @@ where
 impl<S, L, Req> Future for ResponseFuture<S, L, Req>
 where
     S: Service<Req>,
-    L: Gate,
+    L: GateLayer,
     L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
+    L::Fallback: Divert<Req, S::Response, S::Error>,
 {
     type Output = Output<S, L, Req>;
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        if let StateProjection::Waved { future, pass } = self.as_mut().project().state.project() {
-            let result = ready!(future.poll(cx));
-            return Poll::Ready(L::Transport::respond(result, pass.take()));
+        loop {
+            return Poll::Ready(match self.as_mut().project().state.project() {
+                StateProjection::Called { future, ticket } => {
+                    L::Transport::respond(ready!(future.poll(cx)), ticket.take())
+                }
+                StateProjection::Done { output } => output.take().expect("polled after completion"),
+                StateProjection::Diverted { future } => {
+                    L::Transport::respond(ready!(future.as_mut().poll(cx)), None::<TicketOf<L>>)
+                }
+                StateProjection::Deferred { deferred } => {
+                    let next = ready!(Self::poll_deferred(deferred, cx));
+                    self.set(next);
+                    continue;
+                }
+            });
         }
-        self.poll_in_full(cx)
     }
 }
 
 impl<S, L, Req> fmt::Debug for ResponseFuture<S, L, Req>
 where
     S: Service<Req>,
-    L: Gate,
+    L: GateLayer,
     L::Transport: Transport<Req, S::Response, S::Error>,
 {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,25 +1,29 @@
-//! The tower layers. Each is a gate, and all share one service, one future and one builder.
+//! What the layers of rates, concurrency, breakers and pressure have alike.
 
-/// What every layer of the shape `Name<R>(Arc<…>)`, with a `common` inside, has alike.
+/// Implements all that for `$layer<R>`, which wraps an `Arc<LayerCore<$gate, R>>`.
 macro_rules! gate_layer {
-    ($layer:ident) => {
+    ($layer:ident, $gate:ty) => {
         impl $layer {
-            /// For use in front of a client. It adds no headers, and refuses with an error that
-            /// holds a [`Rejection`](crate::Rejection).
-            pub fn outbound(self) -> $crate::Outbound<Self> {
-                $crate::Outbound(self)
+            /// Makes it a layer for a client. It then adds no headers, and refuses with an error
+            /// that holds a [`Rejection`](crate::Rejection).
+            ///
+            /// # Panics
+            /// If the builder was given a setting for responses, such as `status`.
+            #[track_caller]
+            pub fn outbound(self) -> $crate::gate::outbound::Outbound<Self> {
+                $crate::error::or_panic($crate::gate::outbound::Outbound::new(self))
             }
         }
 
         impl<R> $layer<R> {
             /// What the layer has done so far, and where it stands.
-            pub fn snapshot(&self) -> $crate::Snapshot {
+            pub fn snapshot(&self) -> $crate::monitor::snapshot::Snapshot {
                 self.0.common.monitor.snapshot()
             }
 
-            /// Sends requests that are over the limit to `service`, and not away.
-            pub fn fallback<F>(self, service: F) -> $crate::FallbackLayer<Self, F> {
-                $crate::FallbackLayer::new(self, service)
+            /// Sends requests that are over the limit to `service` instead of refusing them.
+            pub fn fallback<F>(self, service: F) -> $crate::gate::fallback::FallbackLayer<Self, F> {
+                $crate::gate::fallback::FallbackLayer::new(self, service)
             }
         }
 
@@ -29,11 +33,23 @@ macro_rules! gate_layer {
             }
         }
 
+        impl<R: Send + 'static> $crate::gate::core::GateLayer for $layer<R> {
+            type Head = R;
+            type Gate = $gate;
+            type Transport = R;
+            type Fallback = $crate::gate::divert::NoFallback;
+
+            #[inline(always)]
+            fn core(&self) -> &std::sync::Arc<$crate::gate::core::LayerCore<$gate, R>> {
+                &self.0
+            }
+        }
+
         impl<S, R> tower_layer::Layer<S> for $layer<R> {
-            type Service = $crate::Gated<S, Self>;
+            type Service = $crate::gate::service::Gated<S, Self>;
 
             fn layer(&self, inner: S) -> Self::Service {
-                $crate::Gated::new(inner, self.clone())
+                $crate::gate::service::Gated::new(inner, self.clone())
             }
         }
 

@@ -5,11 +5,18 @@ pub(crate) mod body;
 pub(crate) mod builder;
 pub(crate) mod cloneable;
 pub(crate) mod common;
+pub(crate) mod core;
+pub(crate) mod divert;
 pub(crate) mod fallback;
 pub(crate) mod future;
 #[expect(clippy::module_inception, reason = "it holds the type of that name")]
 pub(crate) mod gate;
+pub(crate) mod guard;
 pub(crate) mod layer;
 pub(crate) mod outbound;
+pub(crate) mod permit;
+pub(crate) mod refusal;
 pub(crate) mod service;
+pub(crate) mod setters;
+pub(crate) mod ticket;
 pub(crate) mod transport;

@@ -1,15 +1,16 @@
-//! A gate in front of a client.
+//! A layer in front of a client.
 
-use std::future::Future;
+use std::sync::Arc;
 
 use http::request::Parts;
 use tower_layer::Layer;
 
-use super::common::Common;
+use super::core::{GateLayer, LayerCore};
+use super::divert::NoFallback;
 use super::fallback::FallbackLayer;
-use super::gate::{Entry, Gate, Glance, Look, Refusal};
 use super::service::Gated;
-use super::transport::{Client, Outline};
+use super::transport::Client;
+use crate::error::ConfigError;
 
 /// The layer `L` in front of an HTTP or gRPC client. Its `outbound` method makes one.
 ///
@@ -23,12 +24,38 @@ use super::transport::{Client, Outline};
 /// let polite = RateLimitLayer::keyed(Key::upstream(), quota).outbound();
 /// ```
 #[derive(Clone, Debug)]
-pub struct Outbound<L>(pub(crate) L);
+pub struct Outbound<L>(L);
+
+impl<L: GateLayer> Outbound<L> {
+    pub(crate) fn new(layer: L) -> Result<Self, ConfigError> {
+        let Some(setting) = layer.core().common.options.server_setting else {
+            return Ok(Self(layer));
+        };
+        let message = format!(
+            "{setting} has no effect on an outbound layer, which writes no responses; remove it"
+        );
+        Err(ConfigError::new(setting, message))
+    }
+}
 
 impl<L> Outbound<L> {
-    /// Sends requests that are over the limit to `service`, and not away.
+    /// Sends requests that are over the limit to `service` instead of refusing them.
     pub fn fallback<F>(self, service: F) -> FallbackLayer<Self, F> {
         FallbackLayer::new(self, service)
+    }
+}
+
+impl<L: GateLayer<Head = Parts>> GateLayer for Outbound<L> {
+    type Head = Parts;
+    type Gate = L::Gate;
+    type Transport = Client;
+    type Fallback = NoFallback;
+
+    const IS_OUTBOUND: bool = true;
+
+    #[inline(always)]
+    fn core(&self) -> &Arc<LayerCore<L::Gate, Parts>> {
+        self.0.core()
     }
 }
 
@@ -37,41 +64,5 @@ impl<S, L: Clone> Layer<S> for Outbound<L> {
 
     fn layer(&self, inner: S) -> Self::Service {
         Gated::new(inner, self.clone())
-    }
-}
-
-impl<L: Gate<Head = Parts>> Gate for Outbound<L> {
-    type Head = Parts;
-    type Transport = Client;
-    type Ticket = L::Ticket;
-    type Pass = L::Pass;
-    type Wait = L::Wait;
-
-    fn common(&self) -> &Common<Parts> {
-        self.0.common()
-    }
-
-    fn look(&self, outline: Option<Outline<'_>>) -> Look {
-        self.0.look(outline)
-    }
-
-    fn look_closer(&self, head: &Parts) -> Option<u64> {
-        self.0.look_closer(head)
-    }
-
-    fn wave_through(&self, key: u64) -> Result<L::Pass, Option<Glance>> {
-        self.0.wave_through(key)
-    }
-
-    fn enter(&self, head: &mut Parts, glance: Option<Glance>) -> Entry<L::Ticket, L::Wait> {
-        self.0.enter_outbound(head, glance)
-    }
-
-    fn wait(
-        &self,
-        wait: L::Wait,
-        head: &mut Parts,
-    ) -> impl Future<Output = Result<L::Ticket, Refusal>> + Send {
-        self.0.wait(wait, head)
     }
 }

@@ -1,49 +1,68 @@
 //! The one service: a gate in front of an inner service.
 
+use std::ops::ControlFlow;
 use std::task::{Context, Poll};
 
 use tower_service::Service;
 
-use super::future::{ResponseFuture, refuse};
-use super::gate::{Entry, Gate, Glance, Look, enter};
+use super::core::GateLayer;
+use super::divert::Divert;
+use super::future::ResponseFuture;
+use super::gate::Entry;
 use super::transport::Transport;
 
 /// The service that the layer `L` makes of `S`.
 ///
 /// It decides in `call`, where the key is known; `poll_ready` only forwards. `S` must be `Clone`,
 /// as a request may have to wait: wrap one that is not in [`Cloneable`](crate::Cloneable).
+///
+/// ```
+/// # use tower::Layer;
+/// # use tower_weir::*;
+/// let limited: Gated<axum::Router, ConcurrencyLimitLayer> =
+///     ConcurrencyLimitLayer::new(64).layer(axum::Router::new());
+/// ```
 #[derive(Clone, Debug)]
 pub struct Gated<S, L> {
     inner: S,
-    gate: L,
+    layer: L,
 }
 
 impl<S, L> Gated<S, L> {
-    pub(crate) fn new(inner: S, gate: L) -> Self {
-        Self { inner, gate }
+    pub(crate) fn new(inner: S, layer: L) -> Self {
+        Self { inner, layer }
     }
 
-    /// The inner service.
+    /// Borrows the inner service.
     pub fn get_ref(&self) -> &S {
         &self.inner
     }
 
-    /// The inner service.
+    /// Borrows the inner service mutably.
     pub fn get_mut(&mut self) -> &mut S {
         &mut self.inner
     }
 
-    /// The inner service.
+    /// Returns the inner service.
     pub fn into_inner(self) -> S {
         self.inner
+    }
+}
+
+impl<S: Clone, L> Gated<S, L> {
+    /// A service that is ready may hold capacity, which a request that is not served now must not
+    /// keep from others. Its clone is not ready, and holds none.
+    fn release_readiness(&mut self) {
+        self.inner = self.inner.clone();
     }
 }
 
 impl<S, L, Req> Service<Req> for Gated<S, L>
 where
     S: Service<Req> + Clone,
-    L: Gate,
+    L: GateLayer,
     L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
+    L::Fallback: Divert<Req, S::Response, S::Error>,
 {
     type Response = <L::Transport as Transport<Req, S::Response, S::Error>>::Response;
     type Error = <L::Transport as Transport<Req, S::Response, S::Error>>::Error;
@@ -55,65 +74,34 @@ where
     }
 
     #[inline(always)]
-    fn call(&mut self, mut request: Req) -> Self::Future {
-        let common = self.gate.common();
-        let look = if common.may_shed() {
-            Look::InFull
-        } else {
-            self.gate.look(L::Transport::outline(&request))
-        };
-        let key = match look {
-            Look::Key(key) => Some(key),
-            Look::Closer => {
-                let (head, rest) = L::Transport::split(request);
-                let key = self.gate.look_closer(&head);
-                request = L::Transport::join(head, rest);
-                key
-            }
-            Look::InFull => None,
-        };
-        let Some(key) = key else {
-            return self.call_in_full(request, None);
-        };
-        match self.gate.wave_through(key) {
-            Ok(pass) => {
-                common.admitted();
-                ResponseFuture::waved(self.inner.call(request), pass)
-            }
-            Err(glance) => self.call_in_full(request, glance),
-        }
-    }
-}
-
-impl<S: Clone, L: Gate> Gated<S, L> {
-    #[inline(never)]
-    fn call_in_full<Req>(
-        &mut self,
-        request: Req,
-        glance: Option<Glance>,
-    ) -> ResponseFuture<S, L, Req>
-    where
-        S: Service<Req>,
-        L::Transport: Transport<Req, S::Response, S::Error, Head = L::Head>,
-    {
+    fn call(&mut self, request: Req) -> Self::Future {
         let (mut head, rest) = L::Transport::split(request);
-        // The ready instance may hold capacity, which a request that is not served now must let
-        // go. Its clone is not ready.
-        let ticket = match enter(&self.gate, &mut head, glance) {
-            Entry::Now(ticket) => Some(ticket),
-            Entry::Refused(refusal) => match refuse::<S, L, Req>(&self.gate, refusal, &mut head) {
-                Some(output) => {
-                    self.inner = self.inner.clone();
-                    return ResponseFuture::done(output);
+        let core = self.layer.core();
+        let request = match core.enter(&mut head, L::IS_OUTBOUND) {
+            Entry::Admitted(ticket) => {
+                core.count_admission(Some(&ticket));
+                let response = self.inner.call(L::Transport::join(head, rest));
+                return ResponseFuture::called(response, Some(ticket));
+            }
+            Entry::Exempt => {
+                core.count_admission(None);
+                L::Transport::join(head, rest)
+            }
+            Entry::Refused(refusal) => {
+                match ResponseFuture::turn_away(&self.layer, refusal, head, rest) {
+                    ControlFlow::Continue(degraded) => degraded,
+                    ControlFlow::Break(future) => {
+                        self.release_readiness();
+                        return future;
+                    }
                 }
-                None => None,
-            },
-            Entry::Later(wait) => {
-                self.inner = self.inner.clone();
-                return ResponseFuture::waiting(self.inner.clone(), &self.gate, wait, head, rest);
+            }
+            Entry::Waiting(wait) => {
+                self.release_readiness();
+                return ResponseFuture::waiting(self.inner.clone(), &self.layer, wait, head, rest);
             }
         };
-        ResponseFuture::called(self.inner.call(L::Transport::join(head, rest)), ticket)
+        ResponseFuture::called(self.inner.call(request), None)
     }
 }
 

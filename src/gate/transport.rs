@@ -3,35 +3,18 @@
 use std::any::Any;
 
 use http::request::Parts;
-use http::{Extensions, HeaderMap, Method, Request, Response};
+use http::{Request, Response};
 use http_body::Body;
 
-use super::body::{BodyGuard, ResponseBody};
-use super::common::Common;
-use super::gate::{Refusal, Ticket};
+use super::body::ResponseBody;
+use super::guard::BodyGuard;
+use super::refusal::Refusal;
+use super::ticket::Ticket;
 use crate::error::BoxError;
-use crate::http::response_head::ResponseHead;
+use crate::http::answer::Answers;
+use crate::http::response::ResponseHead;
 use crate::outcome::Outcome;
 use crate::rejection::{Origin, Rejection};
-
-/// What can be seen of an HTTP request without taking it apart, which copies it twice.
-#[derive(Clone, Copy, Debug)]
-pub struct Outline<'a> {
-    pub(crate) method: &'a Method,
-    pub(crate) headers: &'a HeaderMap,
-    pub(crate) extensions: &'a Extensions,
-}
-
-impl<'a> Outline<'a> {
-    #[inline(always)]
-    fn of<B>(request: &'a Request<B>) -> Self {
-        Self {
-            method: request.method(),
-            headers: request.headers(),
-            extensions: request.extensions(),
-        }
-    }
-}
 
 /// For a service from `Req` to `Result<Res, Err>`.
 #[diagnostic::on_unimplemented(
@@ -46,22 +29,20 @@ pub trait Transport<Req, Res, Err> {
     type Response;
     type Error;
 
-    fn outline(_request: &Req) -> Option<Outline<'_>> {
-        None
-    }
-
     fn split(request: Req) -> (Self::Head, Self::Rest);
 
     fn join(head: Self::Head, rest: Self::Rest) -> Req;
 
     fn error(error: Err) -> Self::Error;
 
+    /// `answers` are the layer's, for a refusal that has none of its own.
     fn refuse(
         refusal: Refusal,
         head: &Self::Head,
-        common: &Common<Self::Head>,
+        answers: &Answers,
     ) -> Result<Self::Response, Self::Error>;
 
+    /// Tells the ticket the inner service's result, and passes that on.
     fn respond(
         result: Result<Res, Err>,
         ticket: Option<impl Ticket>,
@@ -73,12 +54,12 @@ fn with_ticket<B: Body>(
     response: Response<B>,
     ticket: Option<impl Ticket>,
 ) -> Response<ResponseBody<B>> {
-    let hold = match ticket {
-        Some(ticket) => ticket.hold(&ResponseHead::of(&response)),
+    let guard = match ticket {
+        Some(ticket) => ticket.on_response(&ResponseHead::of(&response)),
         None => BodyGuard::default(),
     };
     let (head, body) = response.into_parts();
-    Response::from_parts(head, ResponseBody::inner(body, hold))
+    Response::from_parts(head, ResponseBody::inner(body, guard))
 }
 
 fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
@@ -89,8 +70,8 @@ fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
     error
 }
 
-/// A `Budget`'s refusal that a handler has passed up with `?`.
-fn handlers_refusal(error: &dyn Any) -> Option<&Rejection> {
+/// Finds a `Budget`'s rejection that a handler has passed up with `?`.
+fn handlers_rejection(error: &dyn Any) -> Option<&Rejection> {
     let boxed = || Rejection::find(&**error.downcast_ref::<BoxError>()?);
     error
         .downcast_ref::<Rejection>()
@@ -104,11 +85,6 @@ impl<ReqBody, B: Body, Err: 'static> Transport<Request<ReqBody>, Response<B>, Er
     type Rest = ReqBody;
     type Response = Response<ResponseBody<B>>;
     type Error = Err;
-
-    #[inline(always)]
-    fn outline(request: &Request<ReqBody>) -> Option<Outline<'_>> {
-        Some(Outline::of(request))
-    }
 
     #[inline(always)]
     fn split(request: Request<ReqBody>) -> (Parts, ReqBody) {
@@ -125,14 +101,9 @@ impl<ReqBody, B: Body, Err: 'static> Transport<Request<ReqBody>, Response<B>, Er
     }
 
     #[inline(always)]
-    fn refuse(
-        refusal: Refusal,
-        head: &Parts,
-        common: &Common<Parts>,
-    ) -> Result<Self::Response, Err> {
-        let answers = refusal.answers.as_deref().unwrap_or(&common.options.answers);
-        let response = answers.answer(refusal.rejection, refusal.headers, Some(head));
-        Ok(response.map(ResponseBody::refusal))
+    fn refuse(refusal: Refusal, head: &Parts, answers: &Answers) -> Result<Self::Response, Err> {
+        let answers = refusal.answers.as_deref().unwrap_or(answers);
+        Ok(answers.answer(refusal.rejection, refusal.headers, Some(head)).map(ResponseBody::answer))
     }
 
     #[inline(always)]
@@ -143,14 +114,15 @@ impl<ReqBody, B: Body, Err: 'static> Transport<Request<ReqBody>, Response<B>, Er
         match result {
             Ok(mut response) => {
                 if let Some(ticket) = &ticket {
-                    ticket.annotate(response.headers_mut());
+                    ticket.add_headers(response.headers_mut());
                 }
                 Ok(with_ticket(response, ticket))
             }
             Err(error) => {
-                match (ticket, handlers_refusal(&error)) {
+                match (ticket, handlers_rejection(&error)) {
                     (Some(ticket), Some(rejection)) => ticket.fail(rejection),
-                    (ticket, _) => ticket.finish(Outcome::Error),
+                    (Some(ticket), None) => ticket.finish(Outcome::Error),
+                    (None, _) => {}
                 }
                 Err(error)
             }
@@ -158,7 +130,7 @@ impl<ReqBody, B: Body, Err: 'static> Transport<Request<ReqBody>, Response<B>, Er
     }
 }
 
-/// An HTTP client: a refusal is an error, as the server said no such thing.
+/// An HTTP client: a refusal is an error, because no server has sent a response.
 #[derive(Debug)]
 pub struct Client;
 
@@ -169,11 +141,6 @@ impl<ReqBody, B: Body, Err: Into<BoxError>> Transport<Request<ReqBody>, Response
     type Rest = ReqBody;
     type Response = Response<ResponseBody<B>>;
     type Error = BoxError;
-
-    #[inline(always)]
-    fn outline(request: &Request<ReqBody>) -> Option<Outline<'_>> {
-        Some(Outline::of(request))
-    }
 
     fn split(request: Request<ReqBody>) -> (Parts, ReqBody) {
         request.into_parts()
@@ -187,7 +154,7 @@ impl<ReqBody, B: Body, Err: Into<BoxError>> Transport<Request<ReqBody>, Response
         error.into()
     }
 
-    fn refuse(refusal: Refusal, _: &Parts, _: &Common<Parts>) -> Result<Self::Response, BoxError> {
+    fn refuse(refusal: Refusal, _: &Parts, _: &Answers) -> Result<Self::Response, BoxError> {
         Err(refusal.rejection.into())
     }
 
@@ -221,7 +188,7 @@ impl<R, Res, Err: Into<BoxError>> Transport<R, Res, Err> for R {
         error.into()
     }
 
-    fn refuse(refusal: Refusal, _: &R, _: &Common<R>) -> Result<Res, BoxError> {
+    fn refuse(refusal: Refusal, _: &R, _: &Answers) -> Result<Res, BoxError> {
         Err(refusal.rejection.into())
     }
 

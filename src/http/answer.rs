@@ -7,24 +7,25 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 
+use super::answer_body::AnswerBody;
 use super::grpc;
-use crate::clock::SECOND;
-use crate::rejection::{Reason, Rejection};
+use crate::reason::Reason;
+use crate::rejection::Rejection;
+use crate::time::Span;
 
-type Hook = Arc<dyn Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync>;
+type Hook = Arc<dyn Fn(&Rejection, &Parts) -> Response<AnswerBody> + Send + Sync>;
 
 /// How a layer answers the requests that it refuses.
 #[derive(Clone, Default)]
-pub(crate) struct Answers {
+pub struct Answers {
     pub(crate) status: Option<StatusCode>,
     pub(crate) grpc_code: Option<u8>,
     pub(crate) hook: Option<Hook>,
 }
 
 impl Answers {
-    #[cfg(feature = "rules")]
-    pub(crate) fn is_default(&self) -> bool {
-        self.status.is_none() && self.grpc_code.is_none() && self.hook.is_none()
+    pub(crate) fn is_custom(&self) -> bool {
+        self.status.is_some() || self.grpc_code.is_some() || self.hook.is_some()
     }
 
     /// `headers` holds the quota headers, if any.
@@ -33,9 +34,9 @@ impl Answers {
         rejection: Rejection,
         mut headers: HeaderMap,
         request: Option<&Parts>,
-    ) -> Response<Bytes> {
+    ) -> Response<AnswerBody> {
         let (status, code) = self.codes(rejection.reason());
-        let mut response = Response::new(Bytes::new());
+        let mut response = Response::new(AnswerBody::default());
         if let Some(wait) = rejection.retry_after {
             headers.insert(RETRY_AFTER, seconds_header(wait));
         }
@@ -55,7 +56,7 @@ impl Answers {
             headers.insert(CONTENT_TYPE, PROBLEM);
             *response.headers_mut() = headers;
             *response.status_mut() = status;
-            *response.body_mut() = problem(&rejection, status);
+            *response.body_mut() = problem(&rejection, status).into();
         }
         response.extensions_mut().insert(rejection);
         response
@@ -76,13 +77,14 @@ impl Answers {
     }
 }
 
-/// Whole seconds, rounded up and at least 1: some clients read 0 as no advice at all.
-pub(crate) fn whole_seconds(wait: u64) -> u64 {
-    wait.div_ceil(SECOND).max(1)
+/// The wait in seconds, rounded up. It is at least 1, because some clients ignore a 0.
+#[inline]
+pub(crate) fn whole_seconds(wait: Span) -> u64 {
+    wait.div_ceil(Span::SECOND).max(1)
 }
 
 /// Most waits are short, and their text needs no allocation.
-fn seconds_header(wait: u64) -> HeaderValue {
+fn seconds_header(wait: Span) -> HeaderValue {
     static SHORT: LazyLock<[String; 61]> =
         LazyLock::new(|| std::array::from_fn(|seconds| seconds.to_string()));
     let seconds = whole_seconds(wait);
@@ -127,7 +129,7 @@ fn problem(rejection: &Rejection, status: StatusCode) -> Bytes {
 #[cfg(feature = "axum")]
 impl axum::response::IntoResponse for Rejection {
     fn into_response(self) -> axum::response::Response {
-        Answers::default().answer(self, HeaderMap::new(), None).map(axum::body::Body::from)
+        Answers::default().answer(self, HeaderMap::new(), None).map(axum::body::Body::new)
     }
 }
 

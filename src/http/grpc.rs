@@ -1,11 +1,13 @@
 //! The parts of gRPC that a limiter reads and writes.
 
+use std::time::Duration;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::clock::{MILLISECOND, SECOND};
+use crate::time::Span;
 
 pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 pub(crate) const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
@@ -39,30 +41,31 @@ pub(crate) fn status(headers: &HeaderMap) -> Option<u8> {
     Some(headers.get(STATUS)?.to_str().ok().and_then(|code| code.parse().ok()).unwrap_or(UNKNOWN))
 }
 
-/// The caller's `grpc-timeout` in nanoseconds: up to 8 digits and a unit.
-pub(crate) fn timeout(headers: &HeaderMap) -> Option<u64> {
+/// The caller's `grpc-timeout`, which is up to 8 digits and a unit.
+pub(crate) fn timeout(headers: &HeaderMap) -> Option<Span> {
     let value = headers.get(TIMEOUT).filter(|value| value.len() <= 9)?.to_str().ok()?;
     let (digits, unit) = value.split_at(value.len().checked_sub(1)?);
     let unit = match unit {
-        "H" => 3_600 * SECOND,
-        "M" => 60 * SECOND,
-        "S" => SECOND,
-        "m" => MILLISECOND,
-        "u" => 1_000,
-        "n" => 1,
+        "H" => Span::secs(3_600),
+        "M" => Span::secs(60),
+        "S" => Span::SECOND,
+        "m" => Span::MILLISECOND,
+        "u" => Span::MICROSECOND,
+        "n" => Span::nanos(1),
         _ => return None,
     };
-    Some(digits.parse::<u64>().ok()?.saturating_mul(unit))
+    Some(unit * digits.parse().ok()?)
 }
 
 /// Milliseconds rounded up, or -1 for "do not retry".
-pub(crate) fn pushback(retry_after: Option<u64>) -> HeaderValue {
-    let millis = |wait: u64| i32::try_from(wait.div_ceil(MILLISECOND).max(1)).unwrap_or(i32::MAX);
+pub(crate) fn pushback(retry_after: Option<Span>) -> HeaderValue {
+    let millis =
+        |wait: Span| i32::try_from(wait.div_ceil(Span::MILLISECOND).max(1)).unwrap_or(i32::MAX);
     retry_after.map_or(-1, millis).into()
 }
 
 /// A `google.rpc.Status` that holds a `RetryInfo`. Four small messages do not warrant prost.
-pub(crate) fn details(code: u8, message: &str, retry_after: u64) -> Vec<u8> {
+pub(crate) fn details(code: u8, message: &str, retry_after: Span) -> Vec<u8> {
     fn varint(mut value: u64) -> Vec<u8> {
         let mut bytes = Vec::new();
         while value >= 0x80 {
@@ -76,14 +79,15 @@ pub(crate) fn details(code: u8, message: &str, retry_after: u64) -> Vec<u8> {
     let bytes =
         |field: u8, value: &[u8]| [&[field << 3 | 2], &*varint(value.len() as u64), value].concat();
 
-    let delay = [number(1, retry_after / SECOND), number(2, retry_after % SECOND)].concat();
+    let wait = Duration::from(retry_after);
+    let delay = [number(1, wait.as_secs()), number(2, wait.subsec_nanos().into())].concat();
     let any = [bytes(1, RETRY_INFO.as_bytes()), bytes(2, &bytes(1, &delay))].concat();
     [number(1, code.into()), bytes(2, message.as_bytes()), bytes(3, &any)].concat()
 }
 
-/// The delay in a `grpc-status-details-bin` value's `RetryInfo`, in nanoseconds.
+/// The delay in a `grpc-status-details-bin` value's `RetryInfo`.
 #[cfg(feature = "client")]
-pub(crate) fn retry_info(details: &str) -> Option<u64> {
+pub(crate) fn retry_info(details: &str) -> Option<Span> {
     fn varint(bytes: &mut &[u8]) -> Option<u64> {
         let (digits, rest) =
             bytes.split_at(bytes.iter().take(10).position(|byte| *byte < 0x80)? + 1);
@@ -113,7 +117,7 @@ pub(crate) fn retry_info(details: &str) -> Option<u64> {
     let [seconds, nanos] = [1, 2].map(|field| {
         i64::try_from(fields(delay, field).next().map_or(0, |(number, _)| number)).ok()
     });
-    Some((seconds? as u64).saturating_mul(SECOND).saturating_add(nanos? as u64))
+    Some(Span::secs(seconds? as u64) + Span::nanos(nanos? as u64))
 }
 
 /// Writes a Trailers-Only status. `message` must need no percent-encoding.
@@ -121,7 +125,7 @@ pub(super) fn write_status(
     headers: &mut HeaderMap,
     code: u8,
     message: &str,
-    retry_after: Option<u64>,
+    retry_after: Option<Span>,
 ) {
     headers.insert(STATUS, u16::from(code).into());
     headers.insert(PUSHBACK, pushback(retry_after));

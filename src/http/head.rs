@@ -1,10 +1,9 @@
-//! What HTTP and gRPC look like on the wire: addresses, headers, answers, bodies and outcomes.
+//! Tells an HTTP request's head from other types of request. The check is settled at compile time.
 
 use std::any::Any;
 
 use http::request::Parts;
 
-/// The request's head if it is HTTP. The check is settled at compile time.
 #[inline]
 pub(crate) fn as_http<R: 'static>(head: &R) -> Option<&Parts> {
     (head as &dyn Any).downcast_ref()

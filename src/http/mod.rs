@@ -1,8 +1,11 @@
 //! What HTTP and gRPC look like on the wire: paths, headers and answers.
 
 pub(crate) mod answer;
+pub(crate) mod answer_body;
 pub(crate) mod grpc;
 pub(crate) mod grpc_web;
 pub(crate) mod head;
+pub(crate) mod pattern;
 pub(crate) mod quota_headers;
-pub(crate) mod response_head;
+pub(crate) mod response;
+pub(crate) mod routes;

@@ -1,22 +1,30 @@
 //! The headers that tell a client its quota.
 
-use std::sync::{Mutex, PoisonError};
-
 use http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
 
 use super::answer::whole_seconds;
-use crate::clock::SECOND;
-use crate::quota::{MAX_COUNT, ResolvedQuota};
-use crate::rate::algorithm::counter::QuotaStatus;
+use crate::error::MAX_NAME_LENGTH;
+use crate::quota::{MAX_COUNT, QuotaStatus, ResolvedQuota};
 use crate::rejection::Rejection;
+use crate::time::{Span, Timestamp};
 
 pub(crate) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 pub(crate) const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
-pub(crate) const LEGACY_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+const LEGACY_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 pub(crate) const LEGACY_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 pub(crate) const LEGACY_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 
 /// Which quota headers a layer sends.
+///
+/// ```
+/// # use tower_weir::*;
+/// let layer = RateLimitLayer::builder()
+///     .limit(Limit::new("api", Quota::per_minute(100)))
+///     .headers(QuotaHeaders::Legacy)
+///     .build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum QuotaHeaders {
@@ -32,43 +40,123 @@ pub enum QuotaHeaders {
     None,
 }
 
-/// What stays the same in one limit's headers.
-#[derive(Clone, Debug)]
+/// What the parameters of a `RateLimit` item are called, which differs between drafts.
+#[derive(Clone, Copy)]
+struct ParameterNames {
+    remaining: &'static [u8; 3],
+    window: &'static [u8; 3],
+}
+
+impl QuotaHeaders {
+    /// Adds to what other layers have written.
+    #[inline(always)]
+    pub(crate) fn write<'a>(
+        self,
+        headers: &mut HeaderMap,
+        items: impl Iterator<Item = HeaderItem<'a>>,
+        now: Timestamp,
+        refusal: Option<&Rejection>,
+    ) {
+        let names = match self {
+            Self::Ietf => ParameterNames { remaining: b";r=", window: b";t=" },
+            Self::IetfDraft12 => ParameterNames { remaining: b";a=", window: b";w=" },
+            Self::Legacy => return write_legacy(headers, items, refusal),
+            Self::None => return,
+        };
+        write_ietf(headers, names, items, now, refusal);
+    }
+}
+
+/// The parts of one limit's headers that are worked out ahead of time.
+#[derive(Debug)]
 pub(crate) struct HeaderLabel {
     /// The name as a structured-field string.
     quoted: Box<str>,
-    home: ResolvedQuota,
-    home_policy: HeaderValue,
+    /// `RateLimit-Policy` for a few quotas, each with its count and period.
+    policies: SmallVec<[((u64, Span), HeaderValue); 1]>,
 }
 
-/// Only so many labels are made static, as they are never freed.
-const MAX_STATIC_LABELS: usize = 256;
+impl HeaderLabel {
+    /// The list is searched for each response, so it is kept short.
+    const MAX_POLICIES: usize = 8;
+
+    /// `quotas` are those that requests are likely to have. Others work too, but cost more time.
+    pub(crate) fn new(name: &str, quotas: impl Iterator<Item = ResolvedQuota>) -> Self {
+        let quoted = format!("\"{name}\"").into_boxed_str();
+        let policy = |quota: ResolvedQuota| {
+            let value = header_value(ItemText::default().policy(&quoted, &quota));
+            ((quota.count(), quota.rate.period), value)
+        };
+        Self { policies: quotas.take(Self::MAX_POLICIES).map(policy).collect(), quoted }
+    }
+
+    fn is_named(&self, name: &str) -> bool {
+        &self.quoted[1..self.quoted.len() - 1] == name
+    }
+}
 
 /// One limit's part in a response.
 pub(crate) struct HeaderItem<'a> {
     pub(crate) label: &'a HeaderLabel,
-    /// `None` for those that the label was made with.
-    pub(crate) terms: Option<&'a ResolvedQuota>,
-    pub(crate) standing: QuotaStatus,
+    pub(crate) quota: &'a ResolvedQuota,
+    pub(crate) status: &'a QuotaStatus,
 }
 
-/// A quoted name of up to 64 bytes, and two numbers.
-const LONGEST_TEXT: usize = 66 + 2 * 18;
+impl HeaderItem<'_> {
+    /// Its item of `RateLimit`.
+    #[inline(always)]
+    fn state<'t>(
+        &self,
+        text: &'t mut ItemText,
+        names: ParameterNames,
+        now: Timestamp,
+        refusal: Option<&Rejection>,
+    ) -> &'t [u8] {
+        text.start(&self.label.quoted);
+        text.parameter(names.remaining, self.status.remaining);
+        let seconds = whole_seconds(self.status.renews_at - now);
+        // The draft asks that no window end later than `Retry-After`.
+        let seconds = match refusal.map(|refusal| (refusal, refusal.retry_after.map(whole_seconds)))
+        {
+            None => Some(seconds),
+            Some((refusal, retry)) if self.label.is_named(refusal.limit()) => retry,
+            Some((_, retry)) => retry.filter(|retry| seconds <= *retry).and(Some(seconds)),
+        };
+        if let Some(seconds) = seconds {
+            text.parameter(names.window, seconds);
+        }
+        text.as_bytes()
+    }
 
-/// One limit's part of a header value.
-struct Text {
-    bytes: [u8; LONGEST_TEXT],
+    /// Its item of `RateLimit-Policy`, if that was worked out ahead of time.
+    #[inline(always)]
+    fn known_policy(&self) -> Option<&HeaderValue> {
+        let wanted = (self.quota.count(), self.quota.rate.period);
+        self.label.policies.iter().find_map(|(quota, value)| (*quota == wanted).then_some(value))
+    }
+}
+
+/// The longest item has a quoted name, and two parameters of 15 digits each.
+const LONGEST_ITEM: usize = MAX_NAME_LENGTH + 2 + 2 * 18;
+
+/// A buffer on the stack, in which one item of a header is written.
+struct ItemText {
+    bytes: [u8; LONGEST_ITEM],
     len: usize,
 }
 
-impl Text {
-    const EMPTY: Self = Self { bytes: [0; LONGEST_TEXT], len: 0 };
-
-    /// Starts over with a name. Texts are written in place, as a copy of fresh bytes stalls.
+impl Default for ItemText {
     #[inline(always)]
-    fn start(&mut self, quoted: &str) {
+    fn default() -> Self {
+        Self { bytes: [0; LONGEST_ITEM], len: 0 }
+    }
+}
+
+impl ItemText {
+    #[inline(always)]
+    fn start(&mut self, quoted_name: &str) {
         self.len = 0;
-        self.push(quoted.as_bytes());
+        self.push(quoted_name.as_bytes());
     }
 
     #[inline(always)]
@@ -83,9 +171,9 @@ impl Text {
         self.push(itoa::Buffer::new().format(value.min(MAX_COUNT)).as_bytes());
     }
 
-    fn policy(&mut self, quoted: &str, terms: &ResolvedQuota) -> &[u8] {
-        let (count, seconds) = terms.in_whole_seconds();
-        self.start(quoted);
+    fn policy(&mut self, quoted_name: &str, quota: &ResolvedQuota) -> &[u8] {
+        let (count, seconds) = in_whole_seconds(quota);
+        self.start(quoted_name);
         self.parameter(b";q=", count);
         self.parameter(b";w=", seconds);
         self.as_bytes()
@@ -97,111 +185,53 @@ impl Text {
     }
 }
 
+/// The quota as a count and a whole number of seconds, which is all that the header can say.
+/// 1 in 1.5 s becomes 2 in 3 s. If no small multiple is exact, the count is rounded down.
+fn in_whole_seconds(quota: &ResolvedQuota) -> (u64, u64) {
+    let period = quota.rate.period;
+    let is_whole = |span: &Span| Span::secs(*span / Span::SECOND) == *span;
+    if is_whole(&period) {
+        return (quota.count(), period / Span::SECOND);
+    }
+    let window = (2..=10).map(|times| period * times).find(is_whole).unwrap_or(period);
+    let seconds = window.div_ceil(Span::SECOND);
+    let count = u128::from(quota.count()) * u128::from(Span::secs(seconds).as_nanos())
+        / u128::from(period.as_nanos());
+    (count.min(MAX_COUNT.into()) as u64, seconds)
+}
+
 #[inline(always)]
-fn value(text: &[u8]) -> HeaderValue {
+fn header_value(text: &[u8]) -> HeaderValue {
     HeaderValue::from_bytes(text).expect("names are checked, and the rest is ours")
-}
-
-impl HeaderLabel {
-    pub(crate) fn new(name: &str, home: &ResolvedQuota) -> Self {
-        let (quoted, mut text) = (format!("\"{name}\"").into_boxed_str(), Text::EMPTY);
-        Self { home_policy: value(text.policy(&quoted, home)), quoted, home: *home }
-    }
-
-    /// An equal label that is used without a reference count for threads to contend on.
-    pub(crate) fn to_static(&self) -> Option<&'static Self> {
-        static KNOWN: Mutex<Vec<&HeaderLabel>> = Mutex::new(Vec::new());
-        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-        let same =
-            known.iter().find(|label| label.quoted == self.quoted && label.home == self.home);
-        if same.is_some() || known.len() == MAX_STATIC_LABELS {
-            return same.copied();
-        }
-        let home_policy =
-            HeaderValue::from_static(self.home_policy.to_str().ok()?.to_owned().leak());
-        known.push(Box::leak(Box::new(Self { home_policy, ..self.clone() })));
-        known.last().copied()
-    }
-
-    fn is(&self, name: &str) -> bool {
-        &self.quoted[1..self.quoted.len() - 1] == name
-    }
-}
-
-impl QuotaHeaders {
-    /// Adds to what other layers have written.
-    #[inline]
-    pub(crate) fn write<'a>(
-        self,
-        headers: &mut HeaderMap,
-        items: impl Iterator<Item = HeaderItem<'a>>,
-        now: u64,
-        refusal: Option<&Rejection>,
-    ) {
-        let names = match self {
-            Self::Ietf => [b";r=", b";t="],
-            Self::IetfDraft12 => [b";a=", b";w="],
-            Self::Legacy => return write_legacy(headers, items, refusal),
-            Self::None => return,
-        };
-        write_ietf(headers, names, items, now, refusal);
-    }
-}
-
-impl HeaderItem<'_> {
-    #[inline(always)]
-    fn state<'t>(
-        &self,
-        text: &'t mut Text,
-        [remaining, window]: [&[u8; 3]; 2],
-        now: u64,
-        refusal: Option<&Rejection>,
-    ) -> &'t [u8] {
-        text.start(&self.label.quoted);
-        text.parameter(remaining, self.standing.remaining);
-        let seconds = whole_seconds(self.standing.renews_at.saturating_sub(now));
-        // The draft asks that no window end later than `Retry-After`.
-        let seconds = match refusal.map(|refusal| (refusal, refusal.retry_after.map(whole_seconds)))
-        {
-            None => Some(seconds),
-            Some((refusal, retry)) if self.label.is(refusal.limit()) => retry,
-            Some((_, retry)) => retry.filter(|retry| seconds <= *retry).and(Some(seconds)),
-        };
-        if let Some(seconds) = seconds {
-            text.parameter(window, seconds);
-        }
-        text.as_bytes()
-    }
 }
 
 #[inline(always)]
 fn write_ietf<'a>(
     headers: &mut HeaderMap,
-    names: [&[u8; 3]; 2],
+    names: ParameterNames,
     mut items: impl Iterator<Item = HeaderItem<'a>>,
-    now: u64,
+    now: Timestamp,
     refusal: Option<&Rejection>,
 ) {
     let Some(first) = items.next() else { return };
-    let mut text = Text::EMPTY;
-    let (state, policy) = match items.next() {
-        None if first.terms.is_none() => {
-            (value(first.state(&mut text, names, now, refusal)), first.label.home_policy.clone())
+    let mut text = ItemText::default();
+    let (state, policy) = match (items.next(), first.known_policy()) {
+        (None, Some(policy)) => {
+            (header_value(first.state(&mut text, names, now, refusal)), policy.clone())
         }
-        second => {
+        (second, _) => {
             let (mut states, mut policies) = (Vec::with_capacity(256), Vec::with_capacity(256));
-            let mut add = |item: HeaderItem<'_>| {
+            let add = |item: HeaderItem<'_>| {
                 states.extend_from_slice(b", ");
                 states.extend_from_slice(item.state(&mut text, names, now, refusal));
                 policies.extend_from_slice(b", ");
-                policies.extend_from_slice(match item.terms {
-                    Some(terms) => text.policy(&item.label.quoted, terms),
-                    None => item.label.home_policy.as_bytes(),
+                policies.extend_from_slice(match item.known_policy() {
+                    Some(policy) => policy.as_bytes(),
+                    None => text.policy(&item.label.quoted, item.quota),
                 });
             };
-            add(first);
-            second.into_iter().chain(items).for_each(add);
-            (value(&states[2..]), value(&policies[2..]))
+            [first].into_iter().chain(second).chain(items).for_each(add);
+            (header_value(&states[2..]), header_value(&policies[2..]))
         }
     };
     // These fail only on a map that is full, and then the response goes without.
@@ -214,19 +244,18 @@ fn write_legacy<'a>(
     items: impl Iterator<Item = HeaderItem<'a>>,
     refusal: Option<&Rejection>,
 ) {
-    let refused =
-        |item: &HeaderItem<'_>| refusal.is_some_and(|refusal| item.label.is(refusal.limit()));
-    let Some(item) = items.min_by_key(|item| (!refused(item), item.standing.remaining)) else {
+    let has_refused =
+        |item: &HeaderItem<'_>| refusal.is_some_and(|refusal| item.label.is_named(refusal.limit()));
+    let Some(item) = items.min_by_key(|item| (!has_refused(item), item.status.remaining)) else {
         return;
     };
-    let QuotaStatus { remaining, renews_at, .. } = item.standing;
+    let QuotaStatus { remaining, renews_at, .. } = *item.status;
     let inner = headers.get(LEGACY_REMAINING).and_then(|value| value.to_str().ok()?.parse().ok());
     if inner.is_none_or(|inner: u64| remaining < inner) {
-        let reset = renews_at.div_ceil(SECOND);
         for (name, value) in [
-            (LEGACY_LIMIT, item.terms.unwrap_or(&item.label.home).count()),
+            (LEGACY_LIMIT, item.quota.count()),
             (LEGACY_REMAINING, remaining),
-            (LEGACY_RESET, reset),
+            (LEGACY_RESET, renews_at.since_epoch().div_ceil(Span::SECOND)),
         ] {
             let _ = headers.try_insert(name, value.into());
         }

@@ -52,15 +52,19 @@ pub(crate) struct Ranges(Arc<[IpNet]>);
 
 impl Ranges {
     pub(crate) fn parse(
+        setting: &'static str,
         ranges: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self, ConfigError> {
         let parse = |text: &str| {
             let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
             let range: IpNet = range.map_err(|_| {
-                ConfigError::new(format!(
-                    "{text:?} is not an address range; write it like \"10.0.0.0/8\", \
+                ConfigError::new(
+                    setting,
+                    format!(
+                        "{text:?} is not an address range; write it like \"10.0.0.0/8\", \
                      \"fd00::/8\" or \"192.0.2.7\", one to an entry"
-                ))
+                    ),
+                )
             })?;
             // Addresses are unmapped before they are looked up, so ranges must be too.
             let unmapped =
@@ -92,8 +96,11 @@ impl ClientIp {
 
     /// The nearest address that is not one of your proxies', which are in these ranges.
     /// A peer on a Unix socket counts as a proxy.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if an entry is neither a range nor an address.
     pub fn behind(proxies: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self, ConfigError> {
-        Ok(Self { trust: Trust::Ranges(Ranges::parse(proxies)?), ..Self::peer() })
+        Ok(Self { trust: Trust::Ranges(Ranges::parse("behind", proxies)?), ..Self::peer() })
     }
 
     /// The address that the outermost of `proxies` proxies saw. Use it only if the service
@@ -101,6 +108,7 @@ impl ClientIp {
     pub fn behind_hops(proxies: usize) -> Self {
         let checked = require(
             (1..=MAX_ENTRIES).contains(&proxies),
+            "behind_hops",
             "behind_hops takes from 1 to 64 proxies; with none, use ClientIp::peer",
         );
         Self { trust: Trust::Hops(proxies), error: checked.err(), ..Self::peer() }
@@ -116,12 +124,13 @@ impl ClientIp {
             (Ok(header), _) => return Self { header, ..self },
             (Err(_), _) => format!("{name:?} is not a header name; write it like \"x-real-ip\""),
         };
-        Self { error: Some(ConfigError::new(error)), ..self }
+        Self { error: Some(ConfigError::new("header", error)), ..self }
     }
 
     /// How many leading bits of an IPv6 address make one client; 56 by default.
     pub fn ipv6_prefix(self, bits: u8) -> Self {
-        let checked = require((1..=128).contains(&bits), "ipv6_prefix must be from 1 to 128");
+        let checked =
+            require((1..=128).contains(&bits), "ipv6_prefix", "ipv6_prefix must be from 1 to 128");
         Self { ipv6_prefix: bits, error: self.error.or(checked.err()), ..self }
     }
 
@@ -134,17 +143,13 @@ impl ClientIp {
         }
     }
 
-    pub(crate) fn is_peer(&self) -> bool {
-        matches!(self.trust, Trust::Nobody)
-    }
-
-    /// The client address, unless it may well be only that of a proxy.
+    /// The client's address. `None` if the address that was found may well be only a proxy's.
     pub(crate) fn certainly_of(&self, request: &Parts) -> Option<IpAddr> {
         let (address, certain) = self.walk(request)?;
         (certain && !self.overlooks_a_proxy(request)).then_some(address)
     }
 
-    /// Follows the header as far as it is trusted. Says whether it ended as it should.
+    /// Follows the header as far as it is trusted. The flag is false if an entry could not be read.
     fn walk(&self, request: &Parts) -> Option<(IpAddr, bool)> {
         let peer = peer(&request.extensions).map(|peer| peer.to_canonical());
         let mut hops = hops(&request.headers, &self.header);
@@ -161,7 +166,7 @@ impl ClientIp {
             Trust::Ranges(proxies) => {
                 let mut nearest = peer.or_else(local)?;
                 for hop in hops {
-                    // What lies left of an unreadable entry could be anyone's words.
+                    // The client may have written whatever lies left of an unreadable entry.
                     let Some(hop) = hop else { return Some((nearest, false)) };
                     nearest = hop;
                     if !proxies.contains(hop) {
@@ -203,7 +208,7 @@ impl ClientIp {
 }
 
 #[inline(always)]
-pub(crate) fn peer(extensions: &Extensions) -> Option<IpAddr> {
+fn peer(extensions: &Extensions) -> Option<IpAddr> {
     #[cfg(feature = "axum")]
     if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
         return Some(info.ip());

@@ -1,72 +1,17 @@
-//! How a limit tells requests apart, for any type of request.
+//! The public `Key` and its constructors.
 
-use std::future::Future;
-use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-
+#[cfg(feature = "axum")]
+use axum::extract::{FromRequestParts, MatchedPath, RawPathParams};
 use http::request::Parts;
 
-use super::value::{KeyValue, KeyWriter, PartKind};
+use super::client_ip::ClientIp;
+#[cfg(feature = "axum")]
+use super::extractor;
+use super::parts;
+use super::source::{KeyError, KeySource, write_present};
+use super::upstream::Upstream;
+use super::value::KeyValue;
 use crate::error::ConfigError;
-use crate::limit_info::LimitInfo;
-use crate::rejection::{Reason, Rejection};
-
-type Read<R> = Arc<dyn Fn(&R, &mut KeyWriter) -> Result<(), KeyError> + Send + Sync>;
-
-/// Async work that leaves a value on the request for a key to read.
-pub(crate) type Lookup<R> =
-    Arc<dyn for<'a> Fn(&'a mut R) -> Pin<Box<dyn Future<Output = ()> + Send + 'a>> + Send + Sync>;
-
-/// Looks at a refused request for signs of a set-up mistake.
-type Advisor<R> = Arc<dyn Fn(&R) + Send + Sync>;
-
-/// Why a request gave no key.
-#[derive(Clone)]
-pub(crate) enum KeyError {
-    /// A marker was written in its place, so such requests share a bucket.
-    Absent,
-    Skip,
-    BadRequest(Arc<str>),
-    Unset(Arc<Mistake>),
-}
-
-/// A set-up mistake, which is logged the first time that it refuses a request.
-pub(crate) struct Mistake {
-    remedy: Arc<str>,
-    logged: AtomicBool,
-}
-
-impl KeyError {
-    pub(crate) fn unset(remedy: &str) -> Self {
-        Self::Unset(Arc::new(Mistake { remedy: remedy.into(), logged: AtomicBool::new(false) }))
-    }
-
-    /// The text goes to the client, so it keeps only what JSON and gRPC take unescaped.
-    pub(crate) fn bad_request(cause: &str) -> Self {
-        let is_plain = |c: char| matches!(c, ' '..='~') && !matches!(c, '"' | '\\' | '%');
-        Self::BadRequest(cause.replace(|c| !is_plain(c), "?").into())
-    }
-
-    /// `None` if the limit is to be skipped.
-    #[cold]
-    pub(crate) fn rejection(self, limit: &Arc<LimitInfo>) -> Option<Rejection> {
-        let (reason, detail) = match self {
-            Self::Absent | Self::Skip => return None,
-            Self::BadRequest(cause) => (Reason::BadRequest, cause),
-            Self::Unset(mistake) => {
-                if !mistake.logged.swap(true, Relaxed) {
-                    tracing::error!(limit = &*limit.name, "{}", mistake.remedy);
-                }
-                (Reason::Misconfigured, mistake.remedy.clone())
-            }
-        };
-        let mut rejection = Rejection::new(limit, reason, None);
-        rejection.detail = Some(detail);
-        Some(rejection)
-    }
-}
 
 /// What a limit counts by: each value of the key gets a budget of its own.
 ///
@@ -80,158 +25,197 @@ impl KeyError {
 /// [`or`](Self::or), [`or_skip`](Self::or_skip) or [`or_refuse`](Self::or_refuse). Only a hash of
 /// the value is kept.
 #[must_use]
-pub struct Key<R = Parts> {
-    read: Read<R>,
-    pub(crate) lookups: Vec<Lookup<R>>,
-    pub(super) advisors: Vec<Advisor<R>>,
-    pub(crate) error: Option<ConfigError>,
-    /// If the key is just the peer's address: its IPv6 prefix.
-    pub(crate) peer_prefix: Option<u8>,
-}
+pub struct Key<R = Parts>(pub(crate) KeySource<R>);
 
 impl<R> Clone for Key<R> {
     fn clone(&self) -> Self {
-        Self {
-            read: self.read.clone(),
-            lookups: self.lookups.clone(),
-            advisors: self.advisors.clone(),
-            error: self.error.clone(),
-            peer_prefix: self.peer_prefix,
-        }
+        Self(self.0.clone())
     }
 }
 
-/// Writes `value`, or the marker for its absence.
-#[inline]
-pub(super) fn write_present(value: impl KeyValue, key: &mut KeyWriter) -> Result<(), KeyError> {
-    value.write(key);
-    if value.is_absent() { Err(KeyError::Absent) } else { Ok(()) }
+impl From<ClientIp> for Key {
+    fn from(client: ClientIp) -> Self {
+        Self(parts::client_address(client))
+    }
 }
 
 impl<R: 'static> Key<R> {
-    pub(super) fn reading(
-        read: impl Fn(&R, &mut KeyWriter) -> Result<(), KeyError> + Send + Sync + 'static,
-    ) -> Self {
-        Self {
-            read: Arc::new(read),
-            lookups: Vec::new(),
-            advisors: Vec::new(),
-            error: None,
-            peer_prefix: None,
-        }
-    }
-
-    pub(super) fn invalid(message: String) -> Self {
-        Self { error: Some(ConfigError::new(message)), ..Self::reading(|_, _| Ok(())) }
-    }
-
-    /// Whatever `key` returns; `None` for a request that has no key.
+    /// Whatever `key` returns. It returns `None` for a request that has no key.
     pub fn from_fn<K: KeyValue>(key: impl Fn(&R) -> K + Send + Sync + 'static) -> Self {
-        Self::reading(move |request, writer| write_present(key(request), writer))
+        Self(KeySource::new(move |request, writer| write_present(key(request), writer)))
     }
 
     /// Whatever `key` borrows from the request.
     pub fn from_ref<K: KeyValue + ?Sized>(key: impl Fn(&R) -> &K + Send + Sync + 'static) -> Self {
-        Self::reading(move |request, writer| write_present(key(request), writer))
+        Self(KeySource::new(move |request, writer| write_present(key(request), writer)))
     }
 
     /// Both values together: the key is their tuple.
     pub fn and(self, other: impl Into<Self>) -> Self {
-        self.join(other.into(), |first, second, request, writer| match first(request, writer) {
-            Ok(()) => second(request, writer),
-            Err(KeyError::Absent) => second(request, writer).and(Err(KeyError::Absent)),
-            refused_or_skipped => refused_or_skipped,
-        })
+        Self(self.0.join(other.into().0, |first, second, request, writer| {
+            match first(request, writer) {
+                Ok(()) => second(request, writer),
+                Err(KeyError::Absent) => second(request, writer).and(Err(KeyError::Absent)),
+                refused_or_skipped => refused_or_skipped,
+            }
+        }))
     }
 
     /// This key, or `fallback` if the request lacks it.
     ///
-    /// Equal values from the two are one key. Put a value that clients can choose only beside
-    /// values that they may use up.
+    /// Equal values from the two are one key. So if clients can choose the value of one, they can
+    /// spend any budget of the other: a header that holds a user's name spends that user's.
     pub fn or(self, fallback: impl Into<Self>) -> Self {
-        self.join(fallback.into(), |first, fallback, request, writer| {
+        Self(self.0.join(fallback.into().0, |first, fallback, request, writer| {
             let before = writer.clone();
             match first(request, writer) {
-                Err(KeyError::Absent | KeyError::Unset(_)) => {
+                Err(KeyError::Absent | KeyError::Misconfigured(_)) => {
                     *writer = before;
                     fallback(request, writer)
                 }
                 found => found,
             }
-        })
+        }))
     }
 
     /// The limit does not apply to a request that lacks this key.
     pub fn or_skip(self) -> Self {
-        self.or(Self::reading(|_, _| Err(KeyError::Skip)))
+        self.or(Self(KeySource::new(|_, _| Err(KeyError::Skip))))
     }
 
     /// A request that lacks this key gets a 400.
     pub fn or_refuse(self) -> Self {
-        let miss = KeyError::bad_request("the request lacks the key that it is limited by");
-        self.or(Self::reading(move |_, _| Err(miss.clone())))
-    }
-
-    fn join(
-        mut self,
-        other: Self,
-        read: impl Fn(&Read<R>, &Read<R>, &R, &mut KeyWriter) -> Result<(), KeyError>
-        + Send
-        + Sync
-        + 'static,
-    ) -> Self {
-        self.lookups.extend(other.lookups);
-        self.advisors.extend(other.advisors);
-        Self {
-            read: Arc::new(move |request, writer| read(&self.read, &other.read, request, writer)),
-            lookups: self.lookups,
-            advisors: self.advisors,
-            error: self.error.or(other.error),
-            peer_prefix: None,
-        }
-    }
-
-    /// The fingerprint of the request's key. Never [`KeyError::Absent`].
-    #[inline(always)]
-    pub(crate) fn of(&self, request: &R, mut writer: KeyWriter) -> Result<u64, KeyError> {
-        match (self.read)(request, &mut writer) {
-            Ok(()) | Err(KeyError::Absent) => Ok(writer.finish()),
-            Err(miss) => Err(miss),
-        }
-    }
-
-    /// The request's key as people would write it.
-    pub(crate) fn text(&self, request: &R) -> Option<String> {
-        let mut writer = KeyWriter::text();
-        matches!((self.read)(request, &mut writer), Ok(()) | Err(KeyError::Absent))
-            .then(|| writer.into_text())?
-    }
-
-    /// Does the async work that [`Key::of`] reads the result of.
-    pub(crate) async fn look_up(&self, request: &mut R) {
-        for lookup in &self.lookups {
-            lookup(request).await;
-        }
-    }
-
-    pub(crate) fn advise(&self, refused: &R) {
-        self.advisors.iter().for_each(|advisor| advisor(refused));
-    }
-
-    pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        self.error.clone().map_or(Ok(()), Err)
+        let error = KeyError::bad_request("the request lacks the key that it is limited by");
+        self.or(Self(KeySource::new(move |_, _| Err(error.clone()))))
     }
 }
 
-/// Requests that give two values where either could be read share one bucket. They must not
-/// count as lacking the key, or a second value would lead to the fallback.
-pub(super) fn write_ambiguous(key: &mut KeyWriter) -> Result<(), KeyError> {
-    key.show("(ambiguous)");
-    key.part(PartKind::Ambiguous, 0);
-    Ok(())
+impl Key {
+    /// The address of whoever opened the connection, with IPv6 grouped by /56.
+    ///
+    /// It is read from axum's `ConnectInfo<SocketAddr>` or its mock, tonic's `TcpConnectInfo`, or
+    /// a `SocketAddr` extension. A request with none of these gets a 500.
+    pub fn peer_ip() -> Self {
+        ClientIp::peer().into()
+    }
+
+    /// The client's address from `X-Forwarded-For`, trusting only proxies in these ranges.
+    /// [`ClientIp`] has the other choices.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if an entry is neither a range nor an address.
+    pub fn client_ip(
+        proxies: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self, ConfigError> {
+        ClientIp::behind(proxies).map(Self::from)
+    }
+
+    /// A header's value. Two different values get a 400. For `authorization` it is the
+    /// credentials alone, as the scheme can be spelled in many ways.
+    pub fn header(name: impl AsRef<str>) -> Self {
+        Self(parts::header(name.as_ref()))
+    }
+
+    /// A query parameter, decoded. Two different values get a 400.
+    pub fn query(name: impl Into<String>) -> Self {
+        Self(parts::query(name.into()))
+    }
+
+    /// A cookie, unquoted and decoded. Browsers do send two different values for one name, so
+    /// such requests are not refused; they share one budget.
+    pub fn cookie(name: impl Into<String>) -> Self {
+        Self(parts::cookie(name.into()))
+    }
+
+    /// The method, such as `"GET"`.
+    pub fn method() -> Self {
+        Self::from_ref(|request: &Parts| request.method.as_str())
+    }
+
+    /// The host in lower case, without port or final dot. Requests whose URI and `Host` header
+    /// disagree share one budget.
+    pub fn host() -> Self {
+        Self(parts::host())
+    }
+
+    /// The host and port that an outbound request's URI names. Requests without one, as on a tonic
+    /// channel, all have the same key. A server should use [`host`](Self::host), as clients can
+    /// make up ports.
+    pub fn upstream() -> Self {
+        Self(KeySource::new(|request: &Parts, key| write_present(Upstream(&request.uri), key)))
+    }
+
+    /// The gRPC method, as `"/package.Service/Method"`.
+    pub fn grpc_method() -> Self {
+        Self(KeySource::new(|request: &Parts, key| {
+            let path = request.uri.path();
+            write_present(Some(path).filter(|path| path.matches('/').count() == 2), key)
+        }))
+    }
+
+    /// A value from a typed extension, such as the user that an authentication layer found.
+    ///
+    /// A request without the extension gets a 500, unless the key has a fallback: the layers
+    /// are most likely in the wrong order.
+    pub fn extension<T, K>(value: impl Fn(&T) -> K + Send + Sync + 'static) -> Self
+    where
+        T: Send + Sync + 'static,
+        K: KeyValue,
+    {
+        Self(parts::extension(move |extension, key| write_present(value(extension), key)))
+    }
+
+    /// Like [`extension`](Self::extension), for a value that is borrowed.
+    pub fn extension_ref<T, K>(value: impl Fn(&T) -> &K + Send + Sync + 'static) -> Self
+    where
+        T: Send + Sync + 'static,
+        K: KeyValue + ?Sized,
+    {
+        Self(parts::extension(move |extension, key| write_present(value(extension), key)))
+    }
+}
+
+#[cfg(feature = "axum")]
+impl Key {
+    /// The route that matched, such as `"/users/{id}"`. The layer must be inside the router:
+    /// added with `Router::layer` or `route_layer`.
+    pub fn route() -> Self {
+        Self(KeySource::new(|request: &Parts, key| {
+            write_present(request.extensions.get().map(MatchedPath::as_str), key)
+        }))
+    }
+
+    /// A path parameter as decoded text. To make `7` and `007` one key, parse it as the handler
+    /// does: `Key::extractor(|Path(id): Path<u64>| id)`.
+    pub fn path_param(name: impl Into<String>) -> Self {
+        let name = name.into();
+        Self(extractor::source((), move |params: RawPathParams| {
+            params.iter().find_map(|(given, value)| (given == name).then(|| value.to_owned()))
+        }))
+    }
+
+    /// A value from any axum extractor, which may be async. A request that the extractor rejects
+    /// lacks the key.
+    pub fn extractor<E, K>(value: impl Fn(E) -> K + Send + Sync + 'static) -> Self
+    where
+        E: FromRequestParts<()> + 'static,
+        K: KeyValue + Send + Sync + 'static,
+    {
+        Self::extractor_with_state((), value)
+    }
+
+    /// Like [`extractor`](Self::extractor), for one that needs the application's state.
+    pub fn extractor_with_state<S, E, K>(
+        state: S,
+        value: impl Fn(E) -> K + Send + Sync + 'static,
+    ) -> Self
+    where
+        S: Send + Sync + 'static,
+        E: FromRequestParts<S> + 'static,
+        K: KeyValue + Send + Sync + 'static,
+    {
+        Self(extractor::source(state, move |extracted| Some(value(extracted))))
+    }
 }
 
 opaque_debug!(Key<R>);
-
-/// Something that users work out from a request.
-pub(crate) type Reader<R, T> = Arc<dyn Fn(&R) -> T + Send + Sync>;

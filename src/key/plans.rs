@@ -1,13 +1,15 @@
-//! Quotas that depend on the request.
+//! Quotas and limits that depend on the request.
 
 use std::sync::Arc;
 
 use http::request::Parts;
 
-use super::key::{Key, KeyError, Reader};
-use super::value::{KeyValue, KeyWriter, fingerprint};
+use super::key::Key;
+use super::source::{KeyError, KeySource, Reader};
+use super::value::{Hashing, KeyValue};
 use crate::error::{ConfigError, require};
 use crate::quota::Quota;
+use crate::util::key_hash::KeyHash;
 
 /// Gives different requests different quotas, or different concurrency limits.
 ///
@@ -23,28 +25,37 @@ use crate::quota::Quota;
 /// A key that changes plan keeps what it has spent.
 #[must_use]
 pub struct Plans<R = Parts, T = Quota> {
-    chooser: Chooser<R, T>,
-    named: Vec<(u64, T)>,
+    chooser: PlanChooser<R, T>,
+    named: Vec<(KeyHash, T)>,
     otherwise: Option<T>,
 }
 
-pub(crate) enum Chooser<R, T> {
+/// Finds out which plan a request has.
+pub(crate) enum PlanChooser<R, T> {
     Fixed,
-    ByName(Key<R>),
+    ByName(KeySource<R>),
     Lookup(Reader<R, Option<T>>),
 }
 
-pub(crate) enum Choice<T> {
+pub(crate) enum ChosenPlan<T> {
     Otherwise,
-    /// The fingerprint of a name, which may be no plan's.
-    Named(u64),
+    /// The hash of a name. There may be no plan of that name.
+    Named(KeyHash),
     LookedUp(T),
+}
+
+/// The values of the named plans, and the value for all other requests.
+#[derive(Clone, Debug)]
+pub(crate) struct PlanValues<T> {
+    /// Sorted by the hash of the name.
+    pub(crate) named: Vec<(KeyHash, T)>,
+    pub(crate) otherwise: T,
 }
 
 /// The same for every request.
 impl<R, T> From<T> for Plans<R, T> {
     fn from(value: T) -> Self {
-        Self { chooser: Chooser::Fixed, named: Vec::new(), otherwise: Some(value) }
+        Self { chooser: PlanChooser::Fixed, named: Vec::new(), otherwise: Some(value) }
     }
 }
 
@@ -58,52 +69,79 @@ impl<T: Clone + Send + Sync + 'static> Plans<Parts, T> {
 impl<R: 'static, T> Plans<R, T> {
     /// Chooses among named [plans](Self::plan) by the value of `name`.
     pub fn by(name: Key<R>) -> Self {
-        Self { chooser: Chooser::ByName(name), named: Vec::new(), otherwise: None }
+        Self { chooser: PlanChooser::ByName(name.0), named: Vec::new(), otherwise: None }
     }
 
     /// Uses whatever `lookup` returns.
     pub fn lookup(lookup: impl Fn(&R) -> Option<T> + Send + Sync + 'static) -> Self {
-        Self { chooser: Chooser::Lookup(Arc::new(lookup)), named: Vec::new(), otherwise: None }
+        Self { chooser: PlanChooser::Lookup(Arc::new(lookup)), named: Vec::new(), otherwise: None }
     }
 
     /// Adds a named plan.
     pub fn plan(mut self, name: impl KeyValue, value: T) -> Self {
-        self.named.push((fingerprint(&name), value));
+        self.named.push((Hashing::Secret.hash(&name), value));
         self
     }
 
-    /// What every other request gets. It must be set.
+    /// Sets what every other request gets. It must be set.
     pub fn otherwise(self, value: T) -> Self {
         Self { otherwise: Some(value), ..self }
     }
 
-    /// The chooser, the named plans sorted by fingerprint, and the rest's.
-    #[expect(clippy::type_complexity, reason = "taken apart at once")]
-    pub(crate) fn into_parts(mut self) -> Result<(Chooser<R, T>, Vec<(u64, T)>, T), ConfigError> {
-        self.named.sort_by_key(|(name, _)| *name);
+    pub(crate) fn into_parts(self) -> Result<(PlanChooser<R, T>, PlanValues<T>), ConfigError> {
+        let Self { chooser, mut named, otherwise } = self;
+        named.sort_by_key(|(name, _)| *name);
         require(
-            self.named.windows(2).all(|pair| pair[0].0 != pair[1].0),
+            named.windows(2).all(|pair| pair[0].0 != pair[1].0),
+            "plan",
             "two plans have the same name; remove one",
         )?;
-        match &self.chooser {
-            Chooser::ByName(key) => key.check()?,
-            _ => {
-                require(self.named.is_empty(), "named plans need Plans::by, which finds the name")?
-            }
+        match &chooser {
+            PlanChooser::ByName(key) => key.check()?,
+            _ => require(
+                named.is_empty(),
+                "plan",
+                "named plans need Plans::by, which finds the name",
+            )?,
         }
-        let unset =
-            || ConfigError::new("the plans do not cover every request; add Plans::otherwise");
-        Ok((self.chooser, self.named, self.otherwise.ok_or_else(unset)?))
+        let message = "the plans do not cover every request; add Plans::otherwise";
+        let otherwise = otherwise.ok_or_else(|| ConfigError::new("otherwise", message))?;
+        Ok((chooser, PlanValues { named, otherwise }))
     }
 }
 
-impl<R: 'static, T> Chooser<R, T> {
-    #[inline]
-    pub(crate) fn choose(&self, request: &R) -> Result<Choice<T>, KeyError> {
+impl<T> From<T> for PlanValues<T> {
+    fn from(otherwise: T) -> Self {
+        Self { named: Vec::new(), otherwise }
+    }
+}
+
+impl<T> PlanValues<T> {
+    pub(crate) fn named_mut(
+        &mut self,
+        name: &(impl KeyValue + ?Sized),
+    ) -> Result<&mut T, ConfigError> {
+        let unknown = || ConfigError::new("plan", "no plan has that name; add it with Plans::plan");
+        let index = find_plan(&self.named, Hashing::Secret.hash(name)).ok_or_else(unknown)?;
+        Ok(&mut self.named[index].1)
+    }
+}
+
+/// The position of a plan in a list that is sorted as [`PlanValues::named`] is.
+#[inline]
+pub(crate) fn find_plan<T>(plans: &[(KeyHash, T)], name: KeyHash) -> Option<usize> {
+    plans.binary_search_by_key(&name, |(name, _)| *name).ok()
+}
+
+impl<R: 'static, T> PlanChooser<R, T> {
+    #[inline(always)]
+    pub(crate) fn choose(&self, request: &R) -> Result<ChosenPlan<T>, KeyError> {
         Ok(match self {
-            Self::Fixed => Choice::Otherwise,
-            Self::ByName(key) => Choice::Named(key.of(request, KeyWriter::new())?),
-            Self::Lookup(lookup) => lookup(request).map_or(Choice::Otherwise, Choice::LookedUp),
+            Self::Fixed => ChosenPlan::Otherwise,
+            Self::ByName(key) => ChosenPlan::Named(key.hash(request, Hashing::Secret)?),
+            Self::Lookup(lookup) => {
+                lookup(request).map_or(ChosenPlan::Otherwise, ChosenPlan::LookedUp)
+            }
         })
     }
 
@@ -111,7 +149,7 @@ impl<R: 'static, T> Chooser<R, T> {
         matches!(self, Self::Fixed)
     }
 
-    pub(crate) fn key(&self) -> Option<&Key<R>> {
+    pub(crate) fn key(&self) -> Option<&KeySource<R>> {
         if let Self::ByName(key) = self { Some(key) } else { None }
     }
 }

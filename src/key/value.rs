@@ -1,4 +1,4 @@
-//! What can be a key, and how it becomes a fingerprint.
+//! What can be a key, and how it is hashed.
 
 use std::borrow::Cow;
 use std::fmt::{Display, Write};
@@ -10,6 +10,8 @@ use ahash::{AHasher, RandomState};
 use ipnet::IpNet;
 #[cfg(feature = "redis")]
 use sha2::{Digest, Sha256};
+
+use crate::util::key_hash::KeyHash;
 
 /// Providers commonly give one customer a /56, inside which addresses are free to change.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
@@ -52,6 +54,17 @@ pub trait KeyValue {
 
 /// Takes the parts of a [`KeyValue`]. Each goes in with its kind and length, so that
 /// `("ab", "c")` and `("a", "bc")` differ.
+///
+/// ```
+/// # use tower_weir::*;
+/// struct UserId(u64);
+///
+/// impl KeyValue for UserId {
+///     fn write(&self, key: &mut KeyWriter) {
+///         self.0.write(key);
+///     }
+/// }
+/// ```
 #[derive(Clone)]
 pub struct KeyWriter(Sink);
 
@@ -60,7 +73,6 @@ enum Sink {
     Secret(AHasher),
     /// For people to read.
     Text(String),
-    /// The same in every process and release. `docs/redis.md` states the bytes.
     #[cfg(feature = "redis")]
     Stable(Box<Sha256>),
 }
@@ -78,17 +90,35 @@ pub(crate) enum PartKind {
     Ambiguous,
 }
 
-impl KeyWriter {
-    #[inline(always)]
-    pub(crate) fn new() -> Self {
-        Self(Sink::Secret(SECRET.build_hasher()))
-    }
-
+/// Which hash function stands for keys.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Hashing {
+    /// A quick one with a secret of this process.
+    Secret,
+    /// SHA-256, which is the same in every process and release. `docs/redis.md` states its input.
     #[cfg(feature = "redis")]
-    pub(crate) fn stable() -> Self {
-        Self(Sink::Stable(Box::default()))
+    Stable,
+}
+
+impl Hashing {
+    #[inline(always)]
+    pub(crate) fn writer(self) -> KeyWriter {
+        KeyWriter(match self {
+            Self::Secret => Sink::Secret(SECRET.build_hasher()),
+            #[cfg(feature = "redis")]
+            Self::Stable => Sink::Stable(Box::default()),
+        })
     }
 
+    #[inline(always)]
+    pub(crate) fn hash(self, value: &(impl KeyValue + ?Sized)) -> KeyHash {
+        let mut writer = self.writer();
+        value.write(&mut writer);
+        writer.finish()
+    }
+}
+
+impl KeyWriter {
     pub(crate) fn text() -> Self {
         Self(Sink::Text(String::new()))
     }
@@ -101,16 +131,6 @@ impl KeyWriter {
     pub(crate) fn show(&mut self, part: impl Display) {
         if let Sink::Text(text) = &mut self.0 {
             let _ = write!(text, "{}{part}", if text.is_empty() { "" } else { " " });
-        }
-    }
-
-    /// For keys that are, or are not, shared with other processes.
-    #[inline(always)]
-    pub(crate) fn for_store(is_shared: bool) -> Self {
-        match is_shared {
-            #[cfg(feature = "redis")]
-            true => Self::stable(),
-            _ => Self::new(),
         }
     }
 
@@ -144,12 +164,6 @@ impl KeyWriter {
     }
 
     #[inline(always)]
-    pub(crate) fn hash(mut self, value: &(impl KeyValue + ?Sized)) -> u64 {
-        value.write(&mut self);
-        self.finish()
-    }
-
-    #[inline(always)]
     pub(crate) fn address(&mut self, address: IpAddr, ipv6_prefix: u8) {
         match address.to_canonical() {
             IpAddr::V4(address) => {
@@ -169,20 +183,14 @@ impl KeyWriter {
     }
 
     #[inline(always)]
-    pub(crate) fn finish(self) -> u64 {
-        match self.0 {
+    pub(crate) fn finish(self) -> KeyHash {
+        KeyHash(match self.0 {
             Sink::Secret(hasher) => hasher.finish(),
             Sink::Text(_) => 0,
             #[cfg(feature = "redis")]
             Sink::Stable(hasher) => bytes::Buf::get_u64(&mut &hasher.finalize()[..]),
-        }
+        })
     }
-}
-
-/// The 64 bits that stand for a key in memory.
-#[inline(always)]
-pub(crate) fn fingerprint(value: &(impl KeyValue + ?Sized)) -> u64 {
-    KeyWriter::new().hash(value)
 }
 
 impl KeyValue for [u8] {

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::clock::nanos;
 use crate::error::{ConfigError, require};
+use crate::time::Span;
+
+pub(super) const DEFAULT_WINDOW: Span = Span::secs(10);
 
 /// Fires while a layer refuses too large a share of its requests. Clones are the same alert.
 ///
@@ -29,7 +31,7 @@ use crate::error::{ConfigError, require};
 #[must_use]
 pub struct Alert {
     threshold: f64,
-    pub(super) window: u64,
+    pub(super) window: Span,
     min_requests: u64,
     state: Arc<State>,
 }
@@ -44,12 +46,7 @@ struct State {
 
 impl Default for Alert {
     fn default() -> Self {
-        Self {
-            threshold: 0.05,
-            window: super::monitor::DEFAULT_WINDOW,
-            min_requests: 100,
-            state: Arc::default(),
-        }
+        Self { threshold: 0.05, window: DEFAULT_WINDOW, min_requests: 100, state: Arc::default() }
     }
 }
 
@@ -66,7 +63,7 @@ impl Alert {
 
     /// Over how long the share is taken, and how many requests that must hold for it to fire.
     pub fn window(self, window: Duration, min_requests: u64) -> Self {
-        Self { window: nanos(window), min_requests, ..self }
+        Self { window: window.into(), min_requests, ..self }
     }
 
     /// Whether it is firing now.
@@ -82,14 +79,17 @@ impl Alert {
     pub(super) fn start_watching(&self) -> Result<(), ConfigError> {
         require(
             self.threshold > 0.0 && self.threshold < 1.0,
+            "threshold",
             "an alert's threshold must be between 0 and 1, such as 0.05 for 5%",
         )?;
         require(
-            self.window >= crate::clock::SECOND,
+            self.window >= Span::SECOND,
+            "window",
             "an alert's window must be at least a second",
         )?;
         require(
             !self.state.is_watching.swap(true, Relaxed),
+            "alert",
             "an alert watches one layer; make another for this one",
         )
     }

@@ -4,6 +4,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::time::Span;
+
 /// Upper bounds in microseconds. One more bucket takes the rest.
 const BOUNDS: [u64; 17] = [
     100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
@@ -19,13 +21,13 @@ pub(crate) struct Histogram {
 }
 
 impl Histogram {
-    pub(crate) fn record(&self, nanos: u64) {
-        let micros = nanos.div_ceil(1_000);
+    pub(crate) fn record(&self, span: Span) {
+        let micros = span.div_ceil(Span::MICROSECOND);
         self.counts[BOUNDS.partition_point(|bound| *bound < micros)].fetch_add(1, Relaxed);
         self.micros.fetch_add(micros, Relaxed);
         #[cfg(feature = "metrics")]
         if let Some(histogram) = self.forward.get() {
-            histogram.record(Duration::from_nanos(nanos));
+            histogram.record(Duration::from(span));
         }
     }
 
@@ -41,6 +43,12 @@ impl Histogram {
 }
 
 /// How long something took, in buckets from 100 µs to a minute.
+///
+/// ```
+/// # use tower_weir::*;
+/// let waits = ConcurrencyLimitLayer::new(64).snapshot().waits;
+/// println!("{} waited, 99% of them for at most {:?}", waits.count(), waits.quantile(0.99));
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Distribution {
     counts: [u64; BOUNDS.len() + 1],

@@ -3,23 +3,28 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use crossbeam_utils::atomic::AtomicCell;
 use thread_local::ThreadLocal;
 
-use super::alert::Alert;
+use super::alert::{Alert, DEFAULT_WINDOW};
+#[cfg(feature = "metrics")]
+use super::export::Exporter;
 use super::histogram::Histogram;
-use super::snapshot::Snapshot;
+use super::snapshot::{Describe, Snapshot};
 use super::top_keys::TopKeys;
-use crate::clock::{Clock, MILLISECOND, SECOND};
+use crate::clock::Clock;
 use crate::error::ConfigError;
+use crate::time::{Span, Timestamp};
 
-pub(super) const DEFAULT_WINDOW: u64 = 10 * SECOND;
 const CHECKPOINTS_IN_A_WINDOW: u64 = 10;
-const REPORT_EVERY: u64 = SECOND / 2;
-const TOP_KEYS_HALF_LIFE: u64 = 60 * SECOND;
-/// A busy thread reads the clock only once in this many requests.
-const MAX_STRIDE: u64 = 128;
+const REPORT_EVERY: Span = Span::millis(500);
+const TOP_KEYS_HALF_LIFE: Span = Span::secs(60);
+/// A thread is busy if it reads the clock again within this time. It then skips more requests
+/// between readings, up to `MAX_SKIPPED`.
+const BUSY_WITHIN: Span = Span::millis(10);
+const MAX_SKIPPED: u64 = 128;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Event {
@@ -29,28 +34,34 @@ pub(crate) enum Event {
     Shed,
 }
 
-type Totals = [u64; 3];
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    admitted: u64,
+    refused: u64,
+    shed: u64,
+}
 
-/// Only its own thread writes it, so counting needs no atomic operation.
+/// Only its own thread writes it, so counting needs no atomic read-modify-write.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 struct ThreadCounts {
-    events: [AtomicU64; 3],
+    admitted: AtomicU64,
+    refused: AtomicU64,
+    shed: AtomicU64,
+    /// How many more requests go by before the next tick, and how many did before the last.
     until_tick: AtomicU64,
-    stride: AtomicU64,
-    ticked_at: AtomicU64,
+    skipped: AtomicU64,
+    ticked_at: AtomicCell<Timestamp>,
 }
 
 /// What a builder collects for a [`Monitor`].
 #[derive(Debug, Default)]
-pub(crate) struct Watchers {
+pub(crate) struct MonitorSettings {
     pub(crate) alert: Option<Alert>,
     pub(crate) top_keys: Option<usize>,
     #[cfg(feature = "metrics")]
     pub(crate) metrics: Option<String>,
 }
-
-type Describe = Box<dyn Fn(&mut Snapshot) + Send + Sync>;
 
 pub(crate) struct Monitor {
     itself: Weak<Self>,
@@ -58,41 +69,51 @@ pub(crate) struct Monitor {
     threads: ThreadLocal<ThreadCounts>,
     history: Mutex<History>,
     pub(crate) waits: Histogram,
-    watchers: Watchers,
+    alert: Option<Alert>,
+    #[cfg(feature = "metrics")]
+    exporter: Option<Mutex<Exporter>>,
     has_task: AtomicBool,
-    /// Adds the gate's own part to a snapshot.
-    describe: OnceLock<Describe>,
+    limits: Vec<Box<dyn Describe>>,
 }
 
 struct History {
-    checkpoints: VecDeque<(u64, Totals)>,
+    /// The totals at a few times during the last window.
+    checkpoints: VecDeque<(Timestamp, Totals)>,
     top_keys: Option<TopKeys>,
-    halved_at: u64,
+    halved_at: Timestamp,
+}
+
+/// The requests of the last window.
+struct Recent {
+    requests: u64,
+    refused: u64,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Monitor {
-    pub(crate) fn new(clock: &Clock, watchers: Watchers) -> Result<Arc<Self>, ConfigError> {
-        watchers.alert.as_ref().map_or(Ok(()), Alert::start_watching)?;
-        let (now, top_keys) = (clock.now(), watchers.top_keys.map(TopKeys::new));
+    pub(crate) fn new(
+        clock: &Clock,
+        settings: MonitorSettings,
+        limits: Vec<Box<dyn Describe>>,
+    ) -> Result<Arc<Self>, ConfigError> {
+        settings.alert.as_ref().map_or(Ok(()), Alert::start_watching)?;
+        let (now, top_keys) = (clock.now(), settings.top_keys.map(TopKeys::new));
+        let checkpoints = [(now, Totals::default())].into();
         Ok(Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
             clock: clock.clone(),
             threads: ThreadLocal::new(),
-            history: History { checkpoints: [(now, [0; 3])].into(), top_keys, halved_at: now }
-                .into(),
+            history: History { checkpoints, top_keys, halved_at: now }.into(),
             waits: Histogram::default(),
-            watchers,
+            alert: settings.alert,
+            #[cfg(feature = "metrics")]
+            exporter: settings.metrics.map(|layer| Exporter::new(layer).into()),
             has_task: AtomicBool::new(false),
-            describe: OnceLock::new(),
+            limits,
         }))
-    }
-
-    pub(crate) fn describe_with(&self, describe: impl Fn(&mut Snapshot) + Send + Sync + 'static) {
-        self.describe.get_or_init(|| Box::new(describe));
-    }
-
-    fn history(&self) -> MutexGuard<'_, History> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     #[inline(always)]
@@ -102,84 +123,93 @@ impl Monitor {
             0 => self.tick(counts),
             left => counts.until_tick.store(left - 1, Relaxed),
         }
-        let counter = &counts.events[event as usize];
+        let counter = match event {
+            Event::Admitted => &counts.admitted,
+            Event::Refused => &counts.refused,
+            Event::Shed => &counts.shed,
+        };
         counter.store(counter.load(Relaxed) + 1, Relaxed);
     }
 
     pub(crate) fn count_key(&self, text: String) {
-        self.history().top_keys.iter_mut().for_each(|top| top.count(text.clone()));
+        if let Some(top_keys) = &mut lock(&self.history).top_keys {
+            top_keys.count(text);
+        }
     }
 
+    /// Does the upkeep that needs the time, which most requests do not read for it.
     #[cold]
     fn tick(&self, counts: &ThreadCounts) {
         let now = self.clock.now();
-        let is_busy = now < counts.ticked_at.swap(now, Relaxed) + 10 * MILLISECOND;
-        let stride =
-            if is_busy { (2 * counts.stride.load(Relaxed) + 1).min(MAX_STRIDE) } else { 0 };
-        counts.stride.store(stride, Relaxed);
-        counts.until_tick.store(stride, Relaxed);
+        let is_busy = now < counts.ticked_at.swap(now) + BUSY_WITHIN;
+        let skip =
+            if is_busy { (2 * counts.skipped.load(Relaxed) + 1).min(MAX_SKIPPED) } else { 0 };
+        counts.skipped.store(skip, Relaxed);
+        counts.until_tick.store(skip, Relaxed);
         if let Ok(mut history) = self.history.try_lock() {
             self.checkpoint(&mut history, now);
         }
         self.start_task();
     }
 
-    fn window(&self) -> u64 {
-        self.watchers.alert.as_ref().map_or(DEFAULT_WINDOW, |alert| alert.window)
-    }
-
     fn totals(&self) -> Totals {
-        std::array::from_fn(|event| {
-            self.threads.iter().map(|counts| counts.events[event].load(Relaxed)).sum()
+        self.threads.iter().fold(Totals::default(), |sum, counts| Totals {
+            admitted: sum.admitted + counts.admitted.load(Relaxed),
+            refused: sum.refused + counts.refused.load(Relaxed),
+            shed: sum.shed + counts.shed.load(Relaxed),
         })
     }
 
-    fn checkpoint(&self, history: &mut History, now: u64) {
+    fn checkpoint(&self, history: &mut History, now: Timestamp) {
+        let window = self.alert.as_ref().map_or(DEFAULT_WINDOW, |alert| alert.window);
         let checkpoints = &mut history.checkpoints;
         if checkpoints
             .back()
-            .is_none_or(|(time, _)| now >= time + self.window() / CHECKPOINTS_IN_A_WINDOW)
+            .is_none_or(|(time, _)| now >= *time + window / CHECKPOINTS_IN_A_WINDOW)
         {
             checkpoints.push_back((now, self.totals()));
-            checkpoints.retain(|(time, _)| time + self.window() >= now);
+            checkpoints.retain(|(time, _)| *time + window >= now);
         }
         if let Some(top_keys) = &mut history.top_keys {
-            let halvings = now.saturating_sub(history.halved_at) / TOP_KEYS_HALF_LIFE;
-            (0..halvings.min(64)).for_each(|_| top_keys.halve());
-            history.halved_at += halvings * TOP_KEYS_HALF_LIFE;
+            let halvings = (now - history.halved_at) / TOP_KEYS_HALF_LIFE;
+            (0..halvings.min(u64::BITS.into())).for_each(|_| top_keys.halve());
+            history.halved_at = history.halved_at + TOP_KEYS_HALF_LIFE * halvings;
         }
     }
 
-    /// The totals, and the requests and refusals of the window.
-    fn recent(&self) -> (Totals, u64, u64) {
-        let mut history = self.history();
+    fn read_counts(&self) -> (Totals, Recent) {
+        let mut history = lock(&self.history);
         self.checkpoint(&mut history, self.clock.now());
         let totals = self.totals();
         let before = history.checkpoints.front().map_or(totals, |(_, before)| *before);
-        let [admitted, refused, _] =
-            std::array::from_fn(|event| totals[event].saturating_sub(before[event]));
-        (totals, admitted + refused, refused)
+        let refused = totals.refused.saturating_sub(before.refused);
+        (
+            totals,
+            Recent { requests: totals.admitted.saturating_sub(before.admitted) + refused, refused },
+        )
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
-        let ([admitted, refused, shed], recent, recently_refused) = self.recent();
+        let (totals, recent) = self.read_counts();
         let mut snapshot = Snapshot {
-            admitted,
-            refused: refused + shed,
-            refusal_ratio: recently_refused as f64 / recent.max(1) as f64,
+            admitted: totals.admitted,
+            refused: totals.refused + totals.shed,
+            refusal_ratio: recent.refused as f64 / recent.requests.max(1) as f64,
             waits: self.waits.snapshot(),
-            top_refused: self.history().top_keys.as_ref().map(TopKeys::top).unwrap_or_default(),
-            is_alerting: self.watchers.alert.as_ref().is_some_and(Alert::is_firing),
+            top_refused: lock(&self.history)
+                .top_keys
+                .as_ref()
+                .map(TopKeys::top)
+                .unwrap_or_default(),
+            is_alerting: self.alert.as_ref().is_some_and(Alert::is_firing),
             ..Snapshot::default()
         };
-        if let Some(describe) = self.describe.get() {
-            describe(&mut snapshot);
-        }
+        self.limits.iter().for_each(|limits| limits.describe(&mut snapshot));
         snapshot
     }
 
     fn start_task(&self) {
-        /// The runtime may shut down, and then the next request starts another task.
+        /// If the runtime shuts down, this lets the next request start another task.
         struct Running(Weak<Monitor>);
 
         impl Drop for Running {
@@ -188,17 +218,17 @@ impl Monitor {
             }
         }
 
-        let is_needed = self.watchers.alert.is_some();
+        let is_needed = self.alert.is_some();
         #[cfg(feature = "metrics")]
-        let is_needed = is_needed || self.watchers.metrics.is_some();
+        let is_needed = is_needed || self.exporter.is_some();
         if is_needed
             && !self.has_task.load(Relaxed)
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
             && !self.has_task.swap(true, Relaxed)
         {
             #[cfg(feature = "metrics")]
-            if let Some(layer) = &self.watchers.metrics {
-                super::export::forward_waits(layer, &self.waits);
+            if let Some(exporter) = &self.exporter {
+                lock(exporter).forward_waits(&self.waits);
             }
             let (running, clock) = (Running(self.itself.clone()), self.clock.clone());
             runtime.spawn(async move {
@@ -209,21 +239,24 @@ impl Monitor {
         }
     }
 
-    fn report(&self) {
-        if let Some(alert) = &self.watchers.alert {
-            let (_, requests, refused) = self.recent();
-            alert.update(requests, refused);
+    /// Brings the alert and the metrics up to date.
+    pub(crate) fn report(&self) {
+        if let Some(alert) = &self.alert {
+            let (_, recent) = self.read_counts();
+            alert.update(recent.requests, recent.refused);
         }
         #[cfg(feature = "metrics")]
-        if let Some(layer) = &self.watchers.metrics {
-            super::export::publish(layer, &self.snapshot());
+        if let Some(exporter) = &self.exporter {
+            // The snapshot is taken under the lock, so that an older one never follows a newer.
+            let mut exporter = lock(exporter);
+            exporter.publish(&self.snapshot());
         }
     }
 }
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        self.watchers.alert.iter().for_each(Alert::stop_watching);
+        self.alert.iter().for_each(Alert::stop_watching);
     }
 }
 

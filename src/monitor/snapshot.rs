@@ -2,11 +2,16 @@
 
 use super::histogram::Distribution;
 use super::store::StoreSnapshot;
-use crate::breaker::circuit::BreakerState;
 use crate::limit_info::LimitInfo;
-use crate::rejection::Reason;
+use crate::reason::Reason;
 
 /// What a layer has done since it was made, and where it stands now.
+///
+/// ```
+/// # use tower_weir::*;
+/// let snapshot = RateLimitLayer::new(Quota::per_second(100)).snapshot();
+/// println!("{} admitted, {} refused", snapshot.admitted, snapshot.refused);
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Snapshot {
@@ -26,11 +31,18 @@ pub struct Snapshot {
     pub top_refused: Vec<(String, u64)>,
     /// Whether this layer's [`Alert`](crate::Alert) is firing.
     pub is_alerting: bool,
-    /// For rules: how many reloads worked, and how many did not.
+    /// For a layer that can be reloaded: how many reloads worked, and how many failed.
     pub reloads: Option<(u64, u64)>,
 }
 
 /// One limit's part of a [`Snapshot`].
+///
+/// ```
+/// # use tower_weir::*;
+/// let snapshot = ConcurrencyLimitLayer::new(64).snapshot();
+/// let limit = snapshot.limit("concurrency").unwrap();
+/// assert_eq!((limit.in_flight, limit.limit), (Some(0), Some(64)));
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct LimitSnapshot {
@@ -61,9 +73,33 @@ impl Snapshot {
     }
 }
 
-impl LimitInfo {
-    pub(crate) fn snapshot(&self) -> LimitSnapshot {
-        let (name, (refused, shadow_refused)) = (self.name.to_string(), self.counts());
-        LimitSnapshot { name, refused, shadow_refused, ..LimitSnapshot::default() }
+impl LimitSnapshot {
+    /// The part that every kind of limit has.
+    pub(crate) fn of(limit: &LimitInfo) -> Self {
+        let (refused, shadow_refused) = (limit.refused(), limit.shadow_refused());
+        Self { name: limit.name.to_string(), refused, shadow_refused, ..Self::default() }
     }
+}
+
+/// Where a circuit breaker stands.
+///
+/// ```
+/// # use tower_weir::*;
+/// let snapshot = CircuitBreakerLayer::new().snapshot();
+/// assert_eq!(snapshot.limits[0].breaker, Some(BreakerState::Closed));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum BreakerState {
+    /// Requests pass.
+    Closed,
+    /// Requests are refused.
+    Open,
+    /// A few probes pass, to see whether the service has recovered.
+    HalfOpen,
+}
+
+/// Something that has limits to show in a snapshot.
+pub trait Describe: Send + Sync + 'static {
+    fn describe(&self, snapshot: &mut Snapshot);
 }

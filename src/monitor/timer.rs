@@ -1,115 +1,131 @@
-//! Times a request for whatever learns from it: a controller, a breaker, a pressure gauge.
+//! Times a request for whatever learns from it: a controller, a breaker, or a pressure gauge.
 
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam_utils::atomic::AtomicCell;
 
 use crate::clock::Clock;
-use crate::concurrency::adaptive::controller::Signal;
-use crate::outcome::Outcome;
+use crate::outcome::{Classify, Outcome, Signal};
+use crate::time::{Span, Timestamp};
 
-pub(crate) type Classify = Arc<dyn Fn(Outcome) -> Signal + Send + Sync>;
-
-/// A cancellation is a time-out if it comes after this many times the usual latency.
+/// A cancellation is taken for a time-out if it comes after this many times the usual latency.
 const TIMED_OUT_AFTER: u64 = 4;
+/// The usual latency is a moving mean of about this many replies.
+const REPLIES_AVERAGED: u64 = 256;
+/// One reply counts as at most this many times the usual latency, so that the mean lags far
+/// behind a growing queue.
+const MAX_RISE: u64 = 8;
 
-/// Tells what outcomes and cancellations mean.
-pub(crate) struct Classifier {
+/// Says what outcomes and cancellations mean for load.
+pub struct Classifier {
     pub(crate) clock: Clock,
-    classifier: Option<Classify>,
-    usual_latency: AtomicU64,
-}
-
-/// How a timed request ended.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Completion {
-    /// What the listener gave when the watch was started.
-    pub(crate) note: [u64; 2],
-    pub(crate) started: u64,
-    pub(crate) now: u64,
-    pub(crate) signal: Signal,
-    /// `None` for a cancellation.
-    pub(crate) outcome: Option<Outcome>,
-    /// A second report: a gRPC call that seemed served at its head has failed in its trailers.
-    pub(crate) is_late: bool,
-}
-
-pub(crate) trait Listener: Send + Sync + 'static {
-    fn judge(&self) -> &Classifier;
-
-    fn hear(&self, lap: Completion);
-}
-
-/// Reports exactly once. Dropping it reports a cancellation.
-pub struct RequestTimer {
-    listener: Arc<dyn Listener>,
-    note: [u64; 2],
-    started: u64,
-    is_stopped: bool,
-}
-
-impl Completion {
-    pub(crate) fn latency(&self) -> u64 {
-        self.now.saturating_sub(self.started)
-    }
+    classify: Option<Classify>,
+    /// Zero until a request has been served.
+    usual_latency: AtomicCell<Span>,
 }
 
 impl Classifier {
-    pub(crate) fn new(clock: &Clock, classifier: Option<Classify>) -> Self {
-        Self { clock: clock.clone(), classifier, usual_latency: AtomicU64::new(0) }
+    pub(crate) fn new(clock: &Clock, classify: Option<&Classify>) -> Self {
+        let (clock, classify) = (clock.clone(), classify.cloned());
+        Self { clock, classify, usual_latency: AtomicCell::default() }
     }
 
-    fn signal(&self, outcome: Option<Outcome>, latency: u64) -> Signal {
-        let usual = self.usual_latency.load(Relaxed);
+    fn signal(&self, outcome: Option<Outcome>, latency: Span) -> Signal {
+        let usual = Some(self.usual_latency.load()).filter(|usual| !usual.is_zero());
         let Some(outcome) = outcome else {
-            // With nothing served yet, anything over a second is taken for a time-out.
-            let limit = if usual == 0 {
-                crate::clock::SECOND
-            } else {
-                usual.saturating_mul(TIMED_OUT_AFTER)
-            };
-            return if latency >= limit { Signal::Overload } else { Signal::Ignore };
+            let time_out = usual.map_or(Span::SECOND, |usual| usual * TIMED_OUT_AFTER);
+            return if latency >= time_out { Signal::Overload } else { Signal::Ignore };
         };
         let signal = self.classify(outcome);
         if signal == Signal::Served {
-            // Each reply can raise it by little, so that it lags far behind a growing queue.
-            let next = if usual == 0 {
-                latency
-            } else {
-                usual - usual / 256 + latency.min(8 * usual) / 256
-            };
-            self.usual_latency.store(next.max(256), Relaxed);
+            let next = usual.map_or(latency, |usual| {
+                usual - usual / REPLIES_AVERAGED + latency.min(usual * MAX_RISE) / REPLIES_AVERAGED
+            });
+            // Below this, rounding would keep the mean from ever moving.
+            self.usual_latency.store(next.max(Span::nanos(REPLIES_AVERAGED)));
         }
         signal
     }
 
     fn classify(&self, outcome: Outcome) -> Signal {
-        self.classifier.as_ref().map_or_else(|| outcome.signal(), |classify| classify(outcome))
+        self.classify.as_ref().map_or_else(|| outcome.signal(), |classify| classify(outcome))
     }
 }
 
-impl RequestTimer {
-    pub(crate) fn start(listener: Arc<dyn Listener>, note: [u64; 2], started: u64) -> Self {
-        Self { listener, note, started, is_stopped: false }
+/// How a timed request ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    pub(crate) started: Timestamp,
+    pub(crate) now: Timestamp,
+    pub(crate) signal: Signal,
+    /// `None` for a cancellation.
+    pub(crate) outcome: Option<Outcome>,
+    /// Whether this is a second report, of a gRPC call that has failed in its trailers.
+    pub(crate) is_late_failure: bool,
+}
+
+impl Completion {
+    pub(crate) fn latency(&self) -> Span {
+        self.now - self.started
+    }
+}
+
+/// Something that learns from how a request ends.
+pub trait Listener: Send + Sync + 'static {
+    fn classifier(&self) -> &Classifier;
+
+    fn on_completion(&self, completion: Completion);
+}
+
+impl<L: Listener> Listener for Arc<L> {
+    fn classifier(&self) -> &Classifier {
+        (**self).classifier()
     }
 
-    /// The first call gives the sample. A later one can only add a failure.
+    fn on_completion(&self, completion: Completion) {
+        (**self).on_completion(completion);
+    }
+}
+
+/// Tells its listener how one request ended. If it is dropped first, it reports a cancellation.
+pub struct RequestTimer<L: Listener> {
+    listener: L,
+    started: Timestamp,
+    is_stopped: bool,
+}
+
+impl<L: Listener> RequestTimer<L> {
+    pub(crate) fn start(listener: L, started: Timestamp) -> Self {
+        Self { listener, started, is_stopped: false }
+    }
+
+    /// The first call reports the request. A later one is reported only if it is a failure.
     pub(crate) fn stop(&mut self, outcome: Option<Outcome>) {
-        let (judge, is_late) = (self.listener.judge(), self.is_stopped);
-        if is_late && outcome.is_none_or(|outcome| judge.classify(outcome) != Signal::Overload) {
+        let (classifier, was_stopped) = (self.listener.classifier(), self.is_stopped);
+        if was_stopped
+            && outcome.is_none_or(|outcome| classifier.classify(outcome) != Signal::Overload)
+        {
             return;
         }
         self.is_stopped = true;
-        let (note, started, now) = (self.note, self.started, judge.clock.now());
-        let signal = judge.signal(outcome, now.saturating_sub(started));
-        self.listener.hear(Completion { note, started, now, signal, outcome, is_late });
+        let (started, now) = (self.started, classifier.clock.now());
+        let signal = classifier.signal(outcome, now - started);
+        let completion = Completion { started, now, signal, outcome, is_late_failure: was_stopped };
+        self.listener.on_completion(completion);
     }
 }
 
-impl Drop for RequestTimer {
+impl<L: Listener> Drop for RequestTimer<L> {
     fn drop(&mut self) {
         self.stop(None);
     }
 }
 
-opaque_debug!(Classifier, RequestTimer);
+opaque_debug!(Classifier);
+
+impl<L: Listener> fmt::Debug for RequestTimer<L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestTimer").finish_non_exhaustive()
+    }
+}

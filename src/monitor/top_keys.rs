@@ -1,6 +1,7 @@
 //! The keys refused most, in bounded memory (the space-saving algorithm).
 
-use crate::key::value::fingerprint;
+use crate::key::value::Hashing;
+use crate::util::key_hash::KeyHash;
 
 /// Several times more are followed than shown, so that the ones shown are right.
 const FOLLOWED_FOR_EACH_SHOWN: usize = 4;
@@ -13,7 +14,7 @@ pub(crate) struct TopKeys {
 
 #[derive(Debug)]
 struct Entry {
-    fingerprint: u64,
+    hash: KeyHash,
     text: String,
     count: u64,
     /// What it took over from the entry that it replaced.
@@ -26,17 +27,16 @@ impl TopKeys {
     }
 
     pub(crate) fn count(&mut self, text: String) {
-        let fingerprint = fingerprint(&text);
+        let hash = Hashing::Secret.hash(&text);
         let is_full = self.entries.len() >= self.shown.max(16) * FOLLOWED_FOR_EACH_SHOWN;
-        if let Some(entry) = self.entries.iter_mut().find(|entry| entry.fingerprint == fingerprint)
-        {
+        if let Some(entry) = self.entries.iter_mut().find(|entry| entry.hash == hash) {
             entry.count += 1;
         } else if let Some(least) =
             self.entries.iter_mut().min_by_key(|entry| entry.count).filter(|_| is_full)
         {
-            *least = Entry { fingerprint, text, count: least.count + 1, inherited: least.count };
+            *least = Entry { hash, text, count: least.count + 1, inherited: least.count };
         } else {
-            self.entries.push(Entry { fingerprint, text, count: 1, inherited: 0 });
+            self.entries.push(Entry { hash, text, count: 1, inherited: 0 });
         }
     }
 
@@ -48,7 +48,7 @@ impl TopKeys {
         self.entries.retain(|entry| entry.count > entry.inherited);
     }
 
-    /// Counts are what is certain, and may be too low.
+    /// The counts leave out what an entry inherited, so they are never too high.
     pub(super) fn top(&self) -> Vec<(String, u64)> {
         let mut top: Vec<_> = self
             .entries

@@ -4,33 +4,39 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crossbeam_utils::atomic::AtomicCell;
 
 use super::cpu_use::CpuAccount;
-use crate::clock::SECOND;
-use crate::concurrency::adaptive::controller::Signal;
 use crate::monitor::timer::{Classifier, Completion, Listener};
+use crate::outcome::Signal;
 use crate::priority::Priority;
+use crate::time::{Span, Timestamp};
 
 /// The share of the CPU in use, from 0 to 1.
 pub(crate) type CpuSource = Arc<dyn Fn() -> Option<f64> + Send + Sync>;
 
-const WINDOW: u64 = SECOND / 4;
+/// The CPU and latency are looked at this often.
+const WINDOW: Span = Span::millis(250);
 const MIN_SAMPLES: u64 = 8;
 /// Latency is unhealthy at this many times what it is while the CPU has room.
 const UNHEALTHY: f64 = 2.0;
-/// A level is thousandths of a priority: at 1,500 all low and half of the normal are shed.
+/// The level of shedding counts thousandths of a priority. At 1,500, all low requests are shed, and
+/// half of the normal ones.
 const LEVEL: u64 = 1_000;
 /// Critical requests are never shed for CPU.
 const MAX_LEVEL: u64 = 3 * LEVEL;
 
-pub(crate) struct CpuPressure {
-    judge: Classifier,
+pub struct CpuPressure {
+    classifier: Classifier,
     max_use: f64,
     source: Option<CpuSource>,
     level: AtomicU64,
-    next_look_at: AtomicU64,
-    /// Since the last look: served requests and their summed latency, and arrivals by priority.
-    served: [AtomicU64; 2],
+    next_look_at: AtomicCell<Timestamp>,
+    /// These three count from the last look.
+    served: AtomicU64,
+    latency_nanos: AtomicU64,
     arrivals: [AtomicU64; Priority::LEVELS],
     state: Mutex<State>,
 }
@@ -39,44 +45,58 @@ pub(crate) struct CpuPressure {
 struct State {
     account: Option<CpuAccount>,
     /// The CPU seconds used, and when.
-    last_reading: Option<(f64, u64)>,
+    last_reading: Option<(f64, Timestamp)>,
     baseline: Option<f64>,
     last_latency: f64,
     has_warned: bool,
 }
 
 impl State {
-    fn read(&mut self, now: u64) -> Option<f64> {
+    fn read(&mut self, now: Timestamp) -> Option<f64> {
         let cpus = || std::thread::available_parallelism().map_or(1.0, |cpus| cpus.get() as f64);
         let account = self.account.get_or_insert_with(|| CpuAccount::find(Path::new("/"), cpus()));
         let used = account.seconds_used()?;
         let before = self.last_reading.replace((used, now));
         Some(before.map_or(0.0, |(before, then)| {
-            (used - before) / account.cpus / (now.saturating_sub(then).max(1) as f64 / 1e9)
+            (used - before)
+                / account.cpus
+                / Duration::from((now - then).max(Span::nanos(1))).as_secs_f64()
         }))
     }
 }
 
 impl CpuPressure {
-    pub(crate) fn new(judge: Classifier, max_use: f64, source: Option<CpuSource>) -> Arc<Self> {
-        let (level, next_look_at, served, arrivals, state) = Default::default();
-        Arc::new(Self { judge, max_use, source, level, next_look_at, served, arrivals, state })
+    pub(crate) fn new(
+        classifier: Classifier,
+        max_use: f64,
+        source: Option<CpuSource>,
+    ) -> Arc<Self> {
+        let (level, next_look_at, served, latency_nanos, arrivals, state) = Default::default();
+        Arc::new(Self {
+            classifier,
+            max_use,
+            source,
+            level,
+            next_look_at,
+            served,
+            latency_nanos,
+            arrivals,
+            state,
+        })
     }
 
-    pub(crate) fn sheds(&self, priority: Priority, now: u64) -> bool {
+    pub(crate) fn sheds(&self, priority: Priority, now: Timestamp) -> bool {
         self.arrivals[priority as usize].fetch_add(1, Relaxed);
-        let due = self.next_look_at.load(Relaxed);
-        if now >= due
-            && self.next_look_at.compare_exchange(due, now + WINDOW, Relaxed, Relaxed).is_ok()
-        {
-            self.look(now, now > due + 4 * WINDOW);
+        let due = self.next_look_at.load();
+        if now >= due && self.next_look_at.compare_exchange(due, now + WINDOW).is_ok() {
+            self.look(now, now > due + WINDOW * 4);
         }
         let above = self.level.load(Relaxed).saturating_sub(priority as u64 * LEVEL);
         above > 0 && fastrand::u64(..LEVEL) < above
     }
 
     #[cold]
-    fn look(&self, now: u64, was_idle: bool) {
+    fn look(&self, now: Timestamp, was_idle: bool) {
         let Ok(mut state) = self.state.lock() else { return };
         let Some(cpu_use) = self.source.as_ref().map_or_else(|| state.read(now), |source| source())
         else {
@@ -88,8 +108,9 @@ impl CpuPressure {
             return self.level.store(0, Relaxed);
         };
         let (is_busy, mut is_slow, mut is_falling) = (cpu_use >= self.max_use, false, false);
-        if self.served[0].load(Relaxed) >= MIN_SAMPLES {
-            let [count, sum] = self.served.each_ref().map(|sum| sum.swap(0, Relaxed) as f64);
+        if self.served.load(Relaxed) >= MIN_SAMPLES {
+            let [count, sum] =
+                [&self.served, &self.latency_nanos].map(|sum| sum.swap(0, Relaxed) as f64);
             let (latency, baseline) = (sum / count, state.baseline.get_or_insert(sum / count));
             if !is_busy || latency < *baseline {
                 *baseline += (latency - *baseline) / 8.0;
@@ -134,15 +155,15 @@ fn level_for(arrivals: &[f64], wanted: f64) -> u64 {
 }
 
 impl Listener for CpuPressure {
-    fn judge(&self) -> &Classifier {
-        &self.judge
+    fn classifier(&self) -> &Classifier {
+        &self.classifier
     }
 
-    fn hear(&self, lap: Completion) {
-        let timed_out = lap.outcome.is_none() && lap.signal == Signal::Overload;
-        if lap.signal == Signal::Served || timed_out {
-            self.served[0].fetch_add(1, Relaxed);
-            self.served[1].fetch_add(lap.latency(), Relaxed);
+    fn on_completion(&self, completion: Completion) {
+        let timed_out = completion.outcome.is_none() && completion.signal == Signal::Overload;
+        if completion.signal == Signal::Served || timed_out {
+            self.served.fetch_add(1, Relaxed);
+            self.latency_nanos.fetch_add(completion.latency().as_nanos(), Relaxed);
         }
     }
 }

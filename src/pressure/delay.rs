@@ -1,43 +1,49 @@
 //! Sheds by how long tasks wait for the runtime.
 //!
 //! A handler that burns CPU without awaiting makes requests wait in the runtime and the sockets.
-//! So a request now and then sends a probe through the run queue. Once probes have been late for
-//! a while, requests that arrive while one is overdue are refused. Refusing is quick, so the queue
-//! empties, the probe arrives, and admission resumes: the share that is shed finds itself.
+//! So now and then a request sends a probe through the run queue. Once probes have been late for a
+//! while, requests that arrive while one is overdue are refused. Refusing is quick, so the queue
+//! empties, the probe arrives, and requests are admitted again. No share to shed has to be chosen.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use crate::clock::{Clock, MILLISECOND, SECOND};
-use crate::priority::Priority;
+use crossbeam_utils::atomic::AtomicCell;
 
-pub(crate) const DEFAULT_MAX_DELAY: u64 = 10 * MILLISECOND;
-/// A single stall is not overload. Probes must be late this many times running, for this long.
-const STANDING: (u64, u64) = (3, SECOND / 4);
-/// Shedding stays ready for this long after its last refusal.
-const COOL_DOWN: u64 = SECOND;
-const PROBE_GAP: u64 = MILLISECOND;
+use crate::clock::Clock;
+use crate::priority::Priority;
+use crate::time::{Span, Timestamp};
+
+pub(crate) const DEFAULT_MAX_DELAY: Span = Span::millis(10);
+/// A single stall is not overload. Probes must be late this many times running, and for this long.
+const MIN_LATE_PROBES: u64 = 3;
+const MIN_LATE_SPAN: Span = Span::millis(250);
+/// For this long after a refusal, one overdue probe is enough for another.
+const COOL_DOWN: Span = Span::SECOND;
+const PROBE_GAP: Span = Span::MILLISECOND;
+/// It stands in `sent_at` while no probe is out.
+const NO_PROBE: Timestamp = Timestamp::EPOCH;
 
 #[derive(Debug)]
 pub(crate) struct SchedulingDelay {
     clock: Clock,
-    max_delay: u64,
-    /// When the probe that is out was sent, or 0.
-    sent_at: AtomicU64,
-    next_probe_at: AtomicU64,
-    late_since: AtomicU64,
+    max_delay: Span,
+    sent_at: AtomicCell<Timestamp>,
+    next_probe_at: AtomicCell<Timestamp>,
+    late_since: AtomicCell<Timestamp>,
     late_probes: AtomicU64,
-    sheds_until: AtomicU64,
+    sheds_until: AtomicCell<Timestamp>,
     has_warned: AtomicBool,
 }
 
-/// Reports when it is dropped, so also if the runtime shuts down.
-struct Probe(Arc<SchedulingDelay>);
+/// It reports when it is dropped, so it does also if the runtime shuts down.
+struct DelayProbe(Arc<SchedulingDelay>);
 
 impl SchedulingDelay {
-    pub(crate) fn new(clock: &Clock, max_delay: u64) -> Arc<Self> {
-        let [sent_at, next_probe_at, late_since, late_probes, sheds_until] = Default::default();
+    pub(crate) fn new(clock: &Clock, max_delay: Span) -> Arc<Self> {
+        let (sent_at, next_probe_at, late_since, late_probes, sheds_until, has_warned) =
+            Default::default();
         Arc::new(Self {
             clock: clock.clone(),
             max_delay,
@@ -46,31 +52,31 @@ impl SchedulingDelay {
             late_since,
             late_probes,
             sheds_until,
-            has_warned: false.into(),
+            has_warned,
         })
     }
 
-    pub(crate) fn sheds(self: &Arc<Self>, priority: Priority, now: u64) -> bool {
-        let sent_at = self.sent_at.load(Relaxed);
-        if sent_at == 0 {
-            if now >= self.next_probe_at.load(Relaxed) && !self.clock.is_manual() {
+    pub(crate) fn sheds(self: &Arc<Self>, priority: Priority, now: Timestamp) -> bool {
+        let sent_at = self.sent_at.load();
+        if sent_at == NO_PROBE {
+            if now >= self.next_probe_at.load() && !self.clock.is_manual() {
                 self.send_probe(now);
             }
             return false;
         }
         // Each priority bears twice the delay of the one below.
-        let is_overdue = now.saturating_sub(sent_at) > (self.max_delay << priority as u32) / 2;
-        let sheds = is_overdue && now < self.sheds_until.load(Relaxed);
+        let is_overdue = now - sent_at > self.max_delay * (1 << priority as u32) / 2;
+        let sheds = is_overdue && now < self.sheds_until.load();
         if sheds {
-            self.sheds_until.store(now + COOL_DOWN, Relaxed);
+            self.sheds_until.store(now + COOL_DOWN);
         }
         sheds
     }
 
-    fn send_probe(self: &Arc<Self>, now: u64) {
+    fn send_probe(self: &Arc<Self>, now: Timestamp) {
         match tokio::runtime::Handle::try_current() {
-            Ok(runtime) if self.sent_at.compare_exchange(0, now, Relaxed, Relaxed).is_ok() => {
-                let probe = Probe(self.clone());
+            Ok(runtime) if self.sent_at.compare_exchange(NO_PROBE, now).is_ok() => {
+                let probe = DelayProbe(self.clone());
                 runtime.spawn(async move {
                     // A new task jumps the queue. One that yields goes behind all that are ready.
                     tokio::task::yield_now().await;
@@ -87,30 +93,29 @@ impl SchedulingDelay {
     }
 }
 
-impl Drop for Probe {
+impl Drop for DelayProbe {
     fn drop(&mut self) {
         let gauge = &*self.0;
-        let (now, sent_at) = (gauge.clock.now(), gauge.sent_at.load(Relaxed));
-        if now.saturating_sub(sent_at) <= gauge.max_delay {
+        let (now, sent_at) = (gauge.clock.now(), gauge.sent_at.load());
+        if now - sent_at <= gauge.max_delay {
             gauge.late_probes.store(0, Relaxed);
         } else {
-            // An idle gap between two late probes is no standing backlog.
-            if sent_at > gauge.next_probe_at.load(Relaxed) + gauge.max_delay {
+            // Two late probes with an idle time between them are two stalls, and no backlog.
+            if sent_at > gauge.next_probe_at.load() + gauge.max_delay {
                 gauge.late_probes.store(0, Relaxed);
             }
             let late = gauge.late_probes.fetch_add(1, Relaxed) + 1;
             if late == 1 {
-                gauge.late_since.store(sent_at, Relaxed);
+                gauge.late_since.store(sent_at);
             }
-            let stands = late >= STANDING.0 && now >= gauge.late_since.load(Relaxed) + STANDING.1;
-            if stands && gauge.sheds_until.swap(now + COOL_DOWN, Relaxed) < now {
-                tracing::warn!(
-                    delay_ms = (now - sent_at) / MILLISECOND,
-                    "tasks wait too long for the runtime; shedding load"
-                );
+            let is_standing =
+                late >= MIN_LATE_PROBES && now >= gauge.late_since.load() + MIN_LATE_SPAN;
+            if is_standing && gauge.sheds_until.swap(now + COOL_DOWN) < now {
+                let delay_ms = (now - sent_at) / Span::MILLISECOND;
+                tracing::warn!(delay_ms, "tasks wait too long for the runtime; shedding load");
             }
         }
-        gauge.next_probe_at.store(sent_at.saturating_add(PROBE_GAP).max(now), Relaxed);
-        gauge.sent_at.store(0, Relaxed);
+        gauge.next_probe_at.store((sent_at + PROBE_GAP).max(now));
+        gauge.sent_at.store(NO_PROBE);
     }
 }

@@ -3,4 +3,5 @@
 pub(crate) mod cpu;
 pub(crate) mod cpu_use;
 pub(crate) mod delay;
+pub(crate) mod gate;
 pub(crate) mod layer;

@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
-use super::charge::{MaxWait, Site};
+use smallvec::SmallVec;
+
+use super::charge::{Charges, MaxWait};
+use super::decision::Decision;
 use super::handle::LimitHandle;
-use super::layer::RateSettings;
 use super::limit::Limit;
-use super::policy::{Given, RatePolicy};
-use super::set::Charges;
-use super::settlement::Reservation;
-use crate::error::{ConfigError, or_panic};
-use crate::gate::builder::{Buildable, Builder};
-use crate::gate::common::Common;
+use super::limit_policy::Caller;
+use super::policy::{Defaults, RatePolicy, check_effects};
+use super::set::{LimitSet, acquire};
+use crate::error::{ConfigError, or_panic, require};
+use crate::gate::builder::CommonBuilder;
+use crate::gate::core::LayerCore;
+use crate::gate::setters::setters;
 use crate::key::value::KeyValue;
+use crate::monitor::snapshot::{Describe, Snapshot};
 use crate::quota::Quota;
 use crate::rejection::{Origin, Rejection};
 
@@ -32,10 +36,16 @@ use crate::rejection::{Origin, Rejection};
 /// }
 /// # Ok(()) }
 /// ```
-pub struct Budget<R = ()>(Arc<(RatePolicy<R>, Common<R>)>);
+pub struct Budget<R = ()>(Arc<LayerCore<Arc<RatePolicy<R>>, R>>);
+
+impl<R: 'static> Describe for Arc<RatePolicy<R>> {
+    fn describe(&self, snapshot: &mut Snapshot) {
+        RatePolicy::describe(self, snapshot);
+    }
+}
 
 impl Budget {
-    /// Gives each key `quota`.
+    /// Creates a budget that gives each key `quota`.
     ///
     /// # Panics
     /// If the quota cannot work. [`builder`](Self::builder) returns the error instead.
@@ -44,17 +54,20 @@ impl Budget {
         or_panic(Self::builder().limit(Limit::new("default", quota)).build())
     }
 
-    /// For several limits, bans and other settings.
-    pub fn builder() -> Builder<Self> {
+    /// Starts a builder, for several limits, bans and other settings.
+    pub fn builder() -> BudgetBuilder {
         Self::builder_for()
     }
 
-    /// For limits that read a context of type `R`.
-    pub fn builder_for<R: 'static>() -> Builder<Budget<R>> {
-        Builder::new(RateSettings::default())
+    /// Starts a builder for limits that read a context of type `R`.
+    pub fn builder_for<R: 'static>() -> BudgetBuilder<R> {
+        BudgetBuilder { common: CommonBuilder::new(), limits: Vec::new() }
     }
 
     /// Charges `cost` to `key` under all limits or none, after waiting if a quota says so.
+    ///
+    /// # Errors
+    /// Returns the [`Rejection`] of the limit that refuses. Nothing is charged then.
     pub async fn reserve(
         &self,
         key: &(impl KeyValue + ?Sized),
@@ -65,73 +78,47 @@ impl Budget {
 }
 
 impl<R: 'static> Budget<R> {
-    /// As [`reserve`](Budget::reserve), with the context that the limits read.
+    /// Like [`reserve`](Budget::reserve), with the context that the limits read.
+    ///
+    /// # Errors
+    /// Returns the [`Rejection`] of the limit that refuses. Nothing is charged then.
     pub async fn reserve_for(
         &self,
         context: &R,
         key: &(impl KeyValue + ?Sized),
         cost: u64,
     ) -> Result<Reservation, Rejection> {
-        let (policy, common) = &*self.0;
-        let given = Given {
-            key: policy.stack.key_writer().hash(key),
-            cost,
-            priority: common.priority(context),
-        };
-        let mut charges = Charges::new();
+        let LayerCore { gate: rates, common } = &*self.0;
+        let defaults = Defaults { key: rates.limits[0].state.store.hashing().hash(key), cost };
         let reserved = async {
-            common.shed(context).map_or(Ok(()), |refusal| Err(refusal.rejection))?;
+            let mut charges = Charges::new();
             if !common.is_exempt(context) {
-                policy.charges(context, given, &mut charges)?;
+                common.shed(context).map_or(Ok(()), Err)?;
+                rates.make_charges(context, common, defaults, &mut charges)?;
             }
-            policy.stack.acquire(&mut charges, MaxWait::OF_QUOTA).await
+            acquire(&rates.set, &rates.clock, charges, MaxWait::OF_QUOTA).await
         };
-        let decision = reserved.await.map_err(|mut rejection| {
-            common.refused(&mut rejection, Origin::Caller, context);
+        let (mut charges, decision) = reserved.await.map_err(|mut rejection| {
+            common.count_refusal(&mut rejection, Origin::Caller, context);
             rejection
         })?;
-        common.admitted();
-        if policy.has_shadows {
-            let report = |rejection| common.refused_in_shadow(rejection, context);
-            policy.stack.shadow(&mut charges, policy.stack.clock.now(), report);
+        common.count_admission();
+        if charges.iter().any(|charge| charge.is_shadow) {
+            rates.ask_shadows(&mut charges, context, common, rates.clock.now());
         }
-        Ok(Reservation { stack: policy.stack.clone(), charges, decision })
+        let has_own_cost =
+            charges.iter().map(|charge| rates.limit(charge).readers.cost.is_some()).collect();
+        Ok(Reservation { set: rates.set.clone(), charges, has_own_cost, decision })
     }
 
     /// What it has done so far, and where it stands.
-    pub fn snapshot(&self) -> crate::Snapshot {
-        self.0.1.monitor.snapshot()
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.common.monitor.snapshot()
     }
 
-    /// A handle to the limit with this name. [`Budget::new`] names its limit `"default"`.
+    /// Returns a handle to the limit with this name. [`Budget::new`] names its limit `"default"`.
     pub fn handle(&self, limit: &str) -> Option<LimitHandle> {
-        LimitHandle::find(&self.0.0.stack, limit)
-    }
-}
-
-impl<R: 'static> Buildable for Budget<R> {
-    type Request = R;
-    type Settings = RateSettings<R>;
-
-    fn build(
-        common: Common<R>,
-        site: Site,
-        settings: RateSettings<R>,
-    ) -> Result<Self, ConfigError> {
-        let policy = RatePolicy::new(
-            settings.limits,
-            settings.lineage,
-            site,
-            common.options.classifier.clone(),
-            true,
-        )?;
-        let stack = policy.stack.clone();
-        common.describe_with(move |snapshot| stack.describe(snapshot));
-        crate::error::require(
-            !policy.looks_up,
-            "a Budget runs no extractors; give the value to reserve as its key",
-        )?;
-        Ok(Self(Arc::new((policy, common))))
+        self.0.gate.handle(limit)
     }
 }
 
@@ -141,4 +128,101 @@ impl<R> Clone for Budget<R> {
     }
 }
 
-opaque_debug!(Budget<R>);
+/// Sets up a [`Budget`].
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::*;
+/// let logins = Budget::builder()
+///     .limit(Limit::new("login", Quota::per_minute(5)).ban(Duration::from_secs(900)))
+///     .build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
+#[must_use]
+pub struct BudgetBuilder<R = ()> {
+    common: CommonBuilder<R>,
+    limits: Vec<Limit<R>>,
+}
+
+impl<R: 'static> BudgetBuilder<R> {
+    /// Adds a limit. A reservation is charged to all the limits that apply to it, or to none.
+    pub fn limit(mut self, limit: Limit<R>) -> Self {
+        self.limits.push(limit);
+        self
+    }
+
+    /// Builds the budget.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] for the first setting that is invalid or would have no effect.
+    pub fn build(self) -> Result<Budget<R>, ConfigError> {
+        let Self { common, limits } = self;
+        let core = common.build(|common| {
+            limits.iter().try_for_each(|limit| {
+                check_limit(limit).map_err(|error| error.in_limit(&limit.name))
+            })?;
+            let uses = check_effects(&limits, Caller::Budget, common)?;
+            let rates = RatePolicy::new(limits, Caller::Budget, &common.environment, None)?;
+            let message = "a Budget runs no extractors; give the value to reserve as its key";
+            require(!rates.has_async_keys, "by", message).map(|()| (Arc::new(rates), uses))
+        });
+        core.map(Budget)
+    }
+
+    setters!(store);
+    setters!(every_builder<R>);
+}
+
+fn check_limit<R>(limit: &Limit<R>) -> Result<(), ConfigError> {
+    require(
+        !limit.is_metered && limit.readers.counts.is_none(),
+        if limit.is_metered { "metered" } else { "count_only" },
+        "a Budget sees no response; use Reservation::settle or refund instead of metered and count_only",
+    )?;
+    require(limit.floor.is_none(), "adaptive", "a Budget sees no response to adapt by; use a layer")
+}
+
+/// Quota that a [`Budget`] has charged. Dropping it keeps the charge.
+///
+/// ```
+/// # use tower_weir::*;
+/// # #[tokio::main] async fn main() -> Result<(), Rejection> {
+/// let tokens = Budget::new(Quota::per_day(1_000));
+/// let estimate = tokens.reserve("ada", 400).await?;
+/// estimate.settle(150);
+/// assert_eq!(tokens.reserve("ada", 0).await?.decision().remaining(), 850);
+/// # Ok(()) }
+/// ```
+#[derive(Debug)]
+pub struct Reservation {
+    set: Arc<dyn LimitSet>,
+    charges: Charges,
+    /// For each charge, whether its limit has worked out the cost itself.
+    has_own_cost: SmallVec<[bool; 8]>,
+    decision: Decision,
+}
+
+impl Reservation {
+    /// What was left after this was charged.
+    pub fn decision(&self) -> Decision {
+        self.decision
+    }
+
+    /// Gives the charge back. Only what is still counted is returned: if the window has ended or
+    /// the bucket has refilled, this does nothing.
+    pub fn refund(self) {
+        self.charges.iter().for_each(|charge| self.set.refund(charge, charge.cost));
+    }
+
+    /// Charges or refunds the difference to the real `cost`. Debt delays later requests.
+    ///
+    /// A limit that has a [cost](crate::Limit::cost) of its own keeps that.
+    pub fn settle(self, cost: u64) {
+        for (charge, _) in self.charges.iter().zip(&self.has_own_cost).filter(|(_, own)| !**own) {
+            self.set.surcharge(charge, cost.saturating_sub(charge.cost));
+            self.set.refund(charge, charge.cost.saturating_sub(cost));
+        }
+    }
+}
+
+opaque_debug!(Budget<R>, BudgetBuilder<R>);

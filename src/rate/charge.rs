@@ -1,135 +1,97 @@
-//! Where state lives. A store sees charges, and knows nothing of requests.
+//! What a request asks of a rate limit, and what the limit answers. Stores know nothing else of requests.
 
 use std::sync::Arc;
 
-use super::algorithm::counter::QuotaStatus;
-use crate::clock::Clock;
-use crate::quota::ResolvedQuota;
-use crate::rejection::Reason;
+use smallvec::SmallVec;
 
-/// Where limits keep their state, and by which clock.
-#[derive(Clone, Debug, Default)]
-pub struct Site {
-    pub(crate) clock: Clock,
-    #[cfg(feature = "redis")]
-    pub(crate) store: Option<crate::RedisStore>,
-    #[cfg(not(feature = "redis"))]
-    pub(crate) store: Option<std::convert::Infallible>,
-}
+use crate::limit_info::LimitInfo;
+use crate::quota::{QuotaStatus, ResolvedQuota};
+use crate::reason::Reason;
+use crate::rejection::Rejection;
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
+use crate::util::list::NodeId;
+
+/// A request's charges, in the order of their limits. That is also the order in which keys are locked.
+pub(crate) type Charges = SmallVec<[Charge; 1]>;
 
 /// What one request asks of one limit.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Charge {
-    /// The limit's position in its layer.
+    /// The limit's position among those that decide together.
     pub(crate) limit: u32,
-    pub(crate) paid: bool,
-    pub(crate) key: u64,
+    pub(crate) is_shadow: bool,
+    pub(crate) key: KeyHash,
     pub(crate) cost: u64,
     /// How much must be left afterwards, for more important requests.
     pub(crate) floor: u64,
-    /// `None` for the quota that the limit was built with, which needs no reference count.
-    pub(crate) terms: Option<Arc<ResolvedQuota>>,
-    /// Written by the store.
-    pub(crate) standing: QuotaStatus,
-    /// Written by a shared store, whose answers come later than the question.
+    pub(crate) quota: ResolvedQuota,
+    /// The store writes this and the rest.
+    pub(crate) payment: Payment,
     pub(crate) verdict: Verdict,
-    #[cfg(feature = "redis")]
-    pub(crate) receipt: Receipt,
-}
-
-/// Where a charge to a shared store was paid, so that a refund finds it.
-#[cfg(feature = "redis")]
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Receipt {
-    None,
-    Redis(u64),
-    /// In Redis, as a turn that was booked ahead.
-    Turn(u64),
-    Lease(u32),
-    /// In memory while Redis failed, with what each unit counted for.
-    Local(u32),
-}
-
-/// What a limit does while its shared store fails.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum StoreFailure {
-    /// Each node enforces its share of the limit in memory, from what it last knew was left.
-    #[default]
-    Local,
-    /// Requests pass uncounted.
-    Allow,
-    /// Requests get a 503.
-    Refuse,
+    pub(crate) status: QuotaStatus,
 }
 
 impl Charge {
-    #[inline]
-    pub(crate) fn new(key: u64, cost: u64, terms: Option<Arc<ResolvedQuota>>) -> Self {
+    #[inline(always)]
+    pub(crate) fn new(key: KeyHash, cost: u64, quota: ResolvedQuota) -> Self {
         Self {
             limit: 0,
-            paid: false,
+            is_shadow: false,
             key,
             cost,
             floor: 0,
-            terms,
-            standing: QuotaStatus::default(),
+            quota,
+            payment: Payment::Unpaid,
             verdict: Verdict::Fits,
-            #[cfg(feature = "redis")]
-            receipt: Receipt::None,
+            status: QuotaStatus::default(),
         }
     }
 
-    /// Whether `terms` could ever hold it.
-    #[inline]
-    pub(crate) fn fits_under(&self, terms: &ResolvedQuota) -> bool {
-        self.cost.saturating_add(self.floor) < terms.too_large
+    /// Whether its quota could never hold it.
+    #[inline(always)]
+    pub(crate) fn is_too_large(&self) -> bool {
+        self.cost.saturating_add(self.floor) >= self.quota.too_large
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_paid(&self) -> bool {
+        matches!(self.payment, Payment::Paid(_))
+    }
+
+    /// Whether the request cannot go ahead until this is paid.
+    #[inline(always)]
+    pub(crate) fn is_due(&self) -> bool {
+        !self.is_paid() && !self.is_shadow
     }
 }
 
-/// The quota under which to look at a key outside a request.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct QuotaRef {
-    pub(crate) terms: ResolvedQuota,
-    /// With plans, a key that is known is under the quota that it last used.
-    pub(crate) unless_known: bool,
+pub(crate) enum Payment {
+    Unpaid,
+    /// It waits in its key's queue in memory, as this waiter.
+    Queued(NodeId),
+    Paid(Receipt),
 }
 
-impl QuotaRef {
-    pub(crate) fn is_unlimited(&self) -> bool {
-        self.terms.unlimited && !self.unless_known
-    }
-
-    pub(crate) fn exactly(terms: &ResolvedQuota) -> Self {
-        Self { terms: *terms, unless_known: false }
-    }
-}
-
-/// How long a request may wait for its turn.
+/// Where a charge was paid, so that a refund finds it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum MaxWait {
-    /// As long as its quota says, and no longer than this.
-    AtMost(u64),
-    /// This long, whatever its quota says.
-    Exactly(u64),
-}
-
-impl MaxWait {
-    pub(crate) const OF_QUOTA: Self = Self::AtMost(u64::MAX);
-
-    pub(crate) fn under(self, terms: &ResolvedQuota) -> u64 {
-        match self {
-            Self::AtMost(span) => span.min(terms.max_wait),
-            Self::Exactly(span) => span,
-        }
-    }
-
-    pub(crate) fn after(self, waited: u64) -> Self {
-        match self {
-            Self::AtMost(span) => Self::AtMost(span.saturating_sub(waited)),
-            Self::Exactly(span) => Self::Exactly(span.saturating_sub(waited)),
-        }
-    }
+#[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "most are for Redis"))]
+pub(crate) enum Receipt {
+    Memory,
+    /// `lapses_at` is in microseconds on Redis's own clock. `is_turn` marks a turn booked ahead.
+    Redis {
+        lapses_at: u64,
+        is_turn: bool,
+    },
+    /// From a lease, between two of its settlements.
+    Lease {
+        round: u32,
+    },
+    /// In memory while Redis failed. Each unit of the cost counted as `scale` parts.
+    Outage {
+        scale: u32,
+    },
 }
 
 /// What one limit says to one charge.
@@ -137,25 +99,68 @@ impl MaxWait {
 pub(crate) enum Verdict {
     Fits,
     Waits {
-        turn: u64,
+        turn: Timestamp,
     },
-    /// `retry_at` is [`NEVER`] if waiting does not help.
+    /// `retry_at` is [`Timestamp::NEVER`] if waiting does not help.
     Refuses {
         reason: Reason,
-        retry_at: u64,
+        retry_at: Timestamp,
     },
 }
 
-pub(crate) const NEVER: u64 = u64::MAX;
+impl Verdict {
+    pub(crate) const TOO_LARGE: Self =
+        Self::Refuses { reason: Reason::TooLarge, retry_at: Timestamp::NEVER };
+
+    /// What a limit does that decides alone, and keeps no queue.
+    #[inline(always)]
+    pub(crate) fn pay_unless_refused(self) -> Action {
+        if let Self::Refuses { .. } = self { Action::Refuse } else { Action::Pay }
+    }
+
+    pub(crate) fn rejection(self, limit: &Arc<LimitInfo>, now: Timestamp) -> Option<Rejection> {
+        let Self::Refuses { reason, retry_at } = self else { return None };
+        Some(Rejection::by(limit, reason, retry_at.wait_from(now)))
+    }
+}
 
 /// What to do with a charge once every limit has given its verdict.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Action {
-    Charge,
-    /// Join this key's line.
-    Join,
-    /// Nothing: the request waits in another limit's line.
-    Leave,
-    /// Nothing, except to start a ban that this limit's own verdict calls for.
+    Pay,
+    /// Join this key's queue.
+    Queue,
+    /// Do nothing yet, because the request waits in another limit's queue.
+    Postpone,
+    /// Charge nothing, but start a ban if this limit's own verdict calls for one.
     Refuse,
+}
+
+/// How long a request may wait for its turn.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum MaxWait {
+    /// As long as its quota says, but no longer than this.
+    AtMost(Span),
+    /// This long, whatever its quota says.
+    Exactly(Span),
+}
+
+impl MaxWait {
+    pub(crate) const OF_QUOTA: Self = Self::AtMost(Span::FOREVER);
+    pub(crate) const NONE: Self = Self::Exactly(Span::ZERO);
+
+    pub(crate) fn under(self, quota: &ResolvedQuota) -> Span {
+        match self {
+            Self::AtMost(span) => span.min(quota.max_wait),
+            Self::Exactly(span) => span,
+        }
+    }
+
+    /// What is left of it once the request has waited this long.
+    pub(crate) fn after(self, waited: Span) -> Self {
+        match self {
+            Self::AtMost(span) => Self::AtMost(span - waited),
+            Self::Exactly(span) => Self::Exactly(span - waited),
+        }
+    }
 }

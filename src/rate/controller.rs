@@ -1,96 +1,128 @@
-//! Moves a rate between a floor and a ceiling, on errors and latency.
+//! Moves an adaptive quota's count between a floor and a ceiling, on errors and latency.
 
-use crate::clock::SECOND;
-use crate::concurrency::adaptive::controller::Signal;
+use std::mem;
 
-const WINDOW: u64 = SECOND / 2;
+use crate::monitor::timer::Completion;
+use crate::outcome::Signal;
+use crate::quota::Rate;
+use crate::time::{Span, Timestamp};
+
+/// The count changes at most once in this time, and only after `MIN_SAMPLES` requests.
+const INTERVAL: Span = Span::millis(500);
 const MIN_SAMPLES: f64 = 10.0;
+/// The service is unhealthy if more than this share fails, or if latency passes `MAX_SLOWDOWN`
+/// times the baseline.
 const MAX_FAILED: f64 = 0.05;
-/// Each good window adds this share of the way from floor to ceiling.
+const MAX_SLOWDOWN: f64 = 1.5;
+/// An unhealthy interval cuts the count to this share of what was served.
+const CUT: f64 = 0.85;
+/// A healthy interval adds this share of the way from floor to ceiling, and at most `MAX_GROWTH`
+/// of the count.
 const STEP: f64 = 0.02;
+const MAX_GROWTH: f64 = 0.1;
+/// How far the baseline moves towards an interval's latency.
+const FOLLOW_QUICKLY: f64 = 0.3;
+const FOLLOW_SLOWLY: f64 = 0.002;
 
+/// Counts are for one `period`, and times are nanoseconds.
 #[derive(Debug)]
-pub(crate) struct QuotaControl {
-    /// Counts in each `period`.
+pub(super) struct QuotaController {
     floor: f64,
     ceiling: f64,
     count: f64,
     period: f64,
     baseline: Option<f64>,
-    /// The last window's latency, if it led to a cut.
-    cut_for: Option<f64>,
-    window: Window,
+    /// The last interval's latency, if the service was unhealthy in it.
+    unhealthy_latency: Option<f64>,
+    interval: Interval,
 }
 
 #[derive(Debug, Default)]
-struct Window {
-    began: u64,
+struct Interval {
+    began: Timestamp,
     served: f64,
     failed: f64,
-    sum: f64,
-    squares: f64,
+    latency_sum: f64,
+    latency_squares: f64,
 }
 
-impl QuotaControl {
-    pub(crate) fn new(floor: u64, ceiling: u64, period: u64) -> Self {
-        let (floor, ceiling, period) = (floor as f64, ceiling as f64, period as f64);
-        Self {
-            floor,
-            ceiling,
-            count: ceiling,
-            period,
-            baseline: None,
-            cut_for: None,
-            window: Window::default(),
-        }
+impl QuotaController {
+    /// It starts at the ceiling, unless `previous` was holding the rate below its own.
+    pub(super) fn new(floor: u64, ceiling: &Rate, previous: Option<Self>) -> Self {
+        let (floor, period, ceiling) =
+            (floor as f64, ceiling.period.as_nanos() as f64, ceiling.count as f64);
+        let Some(old) = previous else {
+            let (baseline, unhealthy_latency, interval) = Default::default();
+            return Self {
+                floor,
+                ceiling,
+                count: ceiling,
+                period,
+                baseline,
+                unhealthy_latency,
+                interval,
+            };
+        };
+        let count = if old.count < old.ceiling { old.count * period / old.period } else { ceiling };
+        Self { floor, ceiling, count: count.clamp(floor, ceiling), period, ..old }
     }
 
-    /// Gives the new count if it has changed.
-    pub(crate) fn on_sample(&mut self, signal: Signal, latency: u64, now: u64) -> Option<u64> {
-        let (window, latency) = (&mut self.window, latency as f64);
-        if window.served + window.failed == 0.0 {
-            window.began = now;
+    pub(super) fn count(&self) -> u64 {
+        self.count.round() as u64
+    }
+
+    /// Returns whether the count has changed.
+    pub(super) fn on_completion(&mut self, completion: &Completion) -> bool {
+        let (interval, now) = (&mut self.interval, completion.now);
+        if interval.served + interval.failed == 0.0 {
+            interval.began = now;
         }
-        match signal {
+        match completion.signal {
             Signal::Served => {
-                (window.served, window.sum, window.squares) =
-                    (window.served + 1.0, window.sum + latency, window.squares + latency * latency)
+                let latency = completion.latency().as_nanos() as f64;
+                interval.served += 1.0;
+                interval.latency_sum += latency;
+                interval.latency_squares += latency * latency;
             }
-            Signal::Overload => window.failed += 1.0,
+            Signal::Overload => interval.failed += 1.0,
             Signal::Ignore => {}
         }
-        if now < window.began + WINDOW || window.served + window.failed < MIN_SAMPLES {
-            return None;
+        if now < interval.began + INTERVAL || interval.served + interval.failed < MIN_SAMPLES {
+            return false;
         }
-        let (window, before) = (std::mem::take(window), self.count.round());
-        self.count = self.next_count(&window, now).clamp(self.floor, self.ceiling);
-        (self.count.round() != before).then_some(self.count.round() as u64)
+        let (interval, before) = (mem::take(interval), self.count());
+        self.count = self.next_count(&interval, now).clamp(self.floor, self.ceiling);
+        self.count() != before
     }
 
-    fn next_count(&mut self, window: &Window, now: u64) -> f64 {
-        let served = window.served.max(1.0);
-        let mean = window.sum / served;
-        let error = ((window.squares / served - mean * mean).max(0.0) / served).sqrt();
-        let is_failing = window.failed > MAX_FAILED * (window.served + window.failed);
-        let is_slow = self.baseline.is_some_and(|baseline| mean - 2.0 * error > 1.5 * baseline);
-        if window.served >= MIN_SAMPLES {
-            // It follows a fall quickly, and a rise only when the rate cannot be to blame.
+    fn next_count(&mut self, interval: &Interval, now: Timestamp) -> f64 {
+        let served = interval.served.max(1.0);
+        let mean = interval.latency_sum / served;
+        let standard_error =
+            ((interval.latency_squares / served - mean * mean).max(0.0) / served).sqrt();
+        let is_failing = interval.failed > MAX_FAILED * (interval.served + interval.failed);
+        let is_slow = self
+            .baseline
+            .is_some_and(|baseline| mean - 2.0 * standard_error > MAX_SLOWDOWN * baseline);
+        if interval.served >= MIN_SAMPLES {
+            // A higher latency becomes the baseline only if cutting to the floor has not lowered it.
             let baseline = self.baseline.get_or_insert(mean);
-            let is_stuck =
-                self.count <= self.floor && self.cut_for.is_some_and(|before| mean > 0.9 * before);
-            *baseline +=
-                (mean - *baseline) * if mean < *baseline || is_stuck { 0.3 } else { 0.002 };
+            let is_stuck = self.count <= self.floor
+                && self.unhealthy_latency.is_some_and(|before| mean > 0.9 * before);
+            *baseline += (mean - *baseline)
+                * if mean < *baseline || is_stuck { FOLLOW_QUICKLY } else { FOLLOW_SLOWLY };
         }
-        let was_cut_for =
-            std::mem::replace(&mut self.cut_for, (is_slow || is_failing).then_some(mean));
+        let before =
+            mem::replace(&mut self.unhealthy_latency, (is_slow || is_failing).then_some(mean));
         if !is_slow && !is_failing {
-            self.count + STEP * (self.ceiling - self.floor).min(5.0 * self.count).max(1.0)
-        } else if !is_failing && was_cut_for.is_some_and(|before| mean < before) {
-            // The backlog is draining.
+            self.count + (STEP * (self.ceiling - self.floor)).min(MAX_GROWTH * self.count).max(STEP)
+        } else if !is_failing && before.is_some_and(|before| mean < before) {
+            // Latency is falling, so the last cut is still draining the backlog.
             self.count
         } else {
-            let delivered = window.served * self.period / (now - window.began) as f64;
-            0.85 * delivered.min(self.count)
+            let delivered =
+                interval.served * self.period / (now - interval.began).as_nanos() as f64;
+            CUT * delivered.min(self.count)
         }
     }
 }

@@ -1,211 +1,239 @@
-//! The rate limit as a gate.
+//! The rate limits of a layer as a gate.
 
-use smallvec::smallvec;
+use std::sync::Arc;
 
-use super::charge::{Charge, MaxWait};
-use super::layer::{RateGate, RateLimitLayer};
-use super::policy::Given;
-use super::set::{Charges, LimitSet, Step};
-use super::settlement::Meter;
-use super::short_way::RatePass;
-use super::ticket::{Paid, RateTicket};
-use super::waiting::Waiting;
-use crate::clock::{FOREVER, SECOND};
+use super::charge::{Charge, Charges, MaxWait};
+use super::decision::Decision;
+use super::meter::Meter;
+use super::policy::{Defaults, RatePolicy};
+use super::set::{Step, Waiting, acquire};
+use super::ticket::{Extras, LayerPolicy, RateTicket};
 use crate::gate::blocking::Reserve;
 use crate::gate::common::Common;
-use crate::gate::gate::{Entry, Gate, Glance, Look, Refusal};
-use crate::gate::transport::Outline;
+use crate::gate::gate::{Arrival, Entry, EntryOf, Gate};
+use crate::gate::refusal::Refusal;
 use crate::http::grpc;
 use crate::http::head::{as_http, as_http_mut};
+use crate::http::quota_headers::QuotaHeaders;
+use crate::monitor::snapshot::{Describe, Snapshot};
+use crate::monitor::timer::RequestTimer;
 use crate::rejection::Rejection;
+use crate::time::{Span, Timestamp};
 
-/// Why a request is not decided yet.
-pub struct RateWait(Option<Waiting>);
+pub struct RateGate<R>(pub(crate) Arc<LayerPolicy<R>>);
 
-fn patience<R: 'static>(head: &R) -> MaxWait {
-    let timeout = as_http(head).and_then(|head| grpc::timeout(&head.headers));
-    timeout.map_or(MaxWait::OF_QUOTA, MaxWait::AtMost)
+impl<R> Clone for RateGate<R> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
 }
 
-impl<R: Send + 'static> RateLimitLayer<R> {
-    #[cfg(feature = "rules")]
-    pub(crate) fn stack(&self) -> std::sync::Arc<LimitSet> {
-        self.0.policy.stack.clone()
+/// Why a request is not decided yet.
+pub struct RateWait(Stage);
+
+enum Stage {
+    /// Its keys have async work to do.
+    LookingUp,
+    Waiting(Box<Waiting>),
+}
+
+impl<R: Send + 'static> RateGate<R> {
+    pub(crate) fn new(rates: RatePolicy<R>, headers: QuotaHeaders, exposes_decision: bool) -> Self {
+        let metered = (0..).zip(&rates.limits).filter(|(_, limit)| limit.is_metered);
+        let metered =
+            metered.map(|(position, limit)| (position, limit.state.info.clone())).collect();
+        let has_extras = exposes_decision
+            || rates
+                .limits
+                .iter()
+                .any(|limit| limit.is_shadow || limit.is_metered || limit.settings.floor.is_some());
+        let counts_outcomes = rates.limits.iter().any(|limit| limit.readers.counts.is_some());
+        Self(
+            LayerPolicy { rates, headers, exposes_decision, metered, has_extras, counts_outcomes }
+                .into(),
+        )
     }
 
-    #[inline]
-    fn decide(&self, head: &mut R) -> Entry<RateTicket<R>, RateWait> {
-        let RateGate { policy, common, .. } = &*self.0;
-        let (given, mut charges) = (Given::alone(common.priority(head)), Charges::new());
-        match policy.charges(head, given, &mut charges) {
-            Ok(()) => self.charge(head, charges, policy.stack.clock.now()),
-            Err(rejection) => Entry::Refused(rejection.into()),
+    #[inline(always)]
+    fn decide(&self, head: &mut R, common: &Common<R>) -> EntryOf<Self> {
+        let (rates, mut charges) = (&self.0.rates, Charges::new());
+        if let Err(rejection) = rates.make_charges(head, common, Defaults::OF_A_LAYER, &mut charges)
+        {
+            return rejection.into();
         }
-    }
-
-    #[inline]
-    fn charge(
-        &self,
-        head: &mut R,
-        mut charges: Charges,
-        now: u64,
-    ) -> Entry<RateTicket<R>, RateWait> {
-        let policy = &self.0.policy;
-        match policy.stack.decide(&mut charges, patience(head), now) {
-            Step::Admitted => Entry::Now(self.admit(head, charges, now, 0)),
+        let (max_wait, now) = (max_wait(head, &charges), rates.clock.now());
+        match rates.set.decide(&mut charges, max_wait, now) {
+            Step::Admitted => Entry::Admitted(self.admit(head, common, charges, now, now)),
             Step::Refused(rejection) => {
                 Entry::Refused(self.refusal(head, &charges, rejection, now))
             }
-            Step::Queued(place) => {
-                let waiting =
-                    Waiting::new(policy.stack.clone(), charges, place, patience(head), now);
-                Entry::Later(RateWait(Some(waiting)))
+            Step::Pending => {
+                let waiting = Waiting::new(&rates.set, charges, max_wait, now);
+                Entry::Waiting(RateWait(Stage::Waiting(waiting.into())))
             }
         }
     }
 
-    #[inline]
-    fn admit(&self, head: &mut R, mut charges: Charges, now: u64, waited: u64) -> RateTicket<R> {
-        let meter =
-            if self.0.is_plain { None } else { self.report(head, &mut charges, now, waited) };
-        self.ticket(charges, meter, now)
-    }
-
-    #[inline]
-    fn ticket(&self, charges: Charges, meter: Option<Meter>, now: u64) -> RateTicket<R> {
-        let watches = if self.0.policy.adapts {
-            self.0.policy.stopwatches(&charges, now)
+    #[inline(always)]
+    fn admit(
+        &self,
+        head: &mut R,
+        common: &Common<R>,
+        mut charges: Charges,
+        arrived: Timestamp,
+        now: Timestamp,
+    ) -> RateTicket<R> {
+        let extras = if self.0.has_extras {
+            self.extras(head, common, &mut charges, arrived, now)
         } else {
-            Vec::new()
+            None
         };
-        RateTicket(Box::new(Paid { gate: self.0.clone(), charges, now, meter, watches }))
+        RateTicket { policy: self.0.clone(), charges, admitted_at: now, extras }
     }
 
-    /// Asks the shadow limits, and leaves on the request what the handler asked for.
-    fn report(&self, head: &mut R, charges: &mut [Charge], now: u64, waited: u64) -> Option<Meter> {
-        let RateGate { policy, common, exposes_decision, .. } = &*self.0;
-        policy.stack.shadow(charges, now, |rejection| common.refused_in_shadow(rejection, head));
+    #[inline(never)]
+    fn extras(
+        &self,
+        head: &mut R,
+        common: &Common<R>,
+        charges: &mut [Charge],
+        arrived: Timestamp,
+        now: Timestamp,
+    ) -> Option<Box<Extras>> {
+        let rates = &self.0.rates;
+        rates.ask_shadows(charges, head, common, now);
+        let meter = self.add_extensions(head, charges, arrived, now);
+        let adaptive = charges
+            .iter()
+            .map(|charge| rates.limit(charge))
+            .filter(|limit| limit.settings.floor.is_some());
+        let timers: Vec<_> =
+            adaptive.map(|limit| RequestTimer::start(limit.state.clone(), now)).collect();
+        (meter.is_some() || !timers.is_empty()).then(|| Extras { meter, timers }.into())
+    }
+
+    /// Leaves on the request what its handler may ask for.
+    fn add_extensions(
+        &self,
+        head: &mut R,
+        charges: &[Charge],
+        arrived: Timestamp,
+        now: Timestamp,
+    ) -> Option<Meter> {
+        let LayerPolicy { rates, exposes_decision, metered, .. } = &*self.0;
         let extensions = &mut as_http_mut(head)?.extensions;
-        // A decision that no limit had a part in does not replace a real one.
-        if *exposes_decision
-            && (!charges.is_empty() || extensions.get::<crate::Decision>().is_none())
-        {
-            extensions.insert(policy.stack.decision(charges, now, waited));
+        // If no limit here had a say, the decision of a layer further out stays.
+        if *exposes_decision && (!charges.is_empty() || extensions.get::<Decision>().is_none()) {
+            extensions.insert(Decision::admitted(charges, arrived, now));
         }
-        let meter =
-            policy.is_metered.then(|| Meter::new(&policy.stack, charges, extensions.remove()))?;
+        if metered.is_empty() {
+            return None;
+        }
+        let charges = charges.iter().filter(|charge| rates.limit(charge).is_metered);
+        let meter = Meter::new(&rates.set, metered, charges, extensions.remove());
         extensions.insert(meter.clone());
         Some(meter)
     }
 
-    fn refusal(&self, head: &R, charges: &[Charge], rejection: Rejection, now: u64) -> Refusal {
-        let RateGate { policy, headers, .. } = &*self.0;
+    #[inline(never)]
+    fn refusal(
+        &self,
+        head: &R,
+        charges: &[Charge],
+        rejection: Rejection,
+        now: Timestamp,
+    ) -> Refusal {
         let mut refusal = Refusal::from(rejection);
         if as_http(head).is_some() {
-            policy.advise(charges, head);
-            let items = policy.header_items(charges);
-            headers.write(&mut refusal.headers, items, now, Some(&refusal.rejection));
+            let keys = charges.iter().flat_map(|charge| &self.0.rates.limit(charge).readers.key);
+            keys.for_each(|key| key.warn_of_setup(head));
+            self.0.write_headers(&mut refusal.headers, charges, now, Some(&refusal.rejection));
         }
         refusal
     }
+
+    fn plain_ticket(&self, charges: Charges) -> RateTicket<R> {
+        RateTicket {
+            policy: self.0.clone(),
+            charges,
+            admitted_at: self.0.rates.clock.now(),
+            extras: None,
+        }
+    }
 }
 
-impl<R: Send + 'static> Gate for RateLimitLayer<R> {
+/// A gRPC call waits no longer than its deadline.
+#[inline(always)]
+fn max_wait<R: 'static>(head: &R, charges: &[Charge]) -> MaxWait {
+    let may_wait = charges.iter().any(|charge| !charge.quota.max_wait.is_zero());
+    let timeout = as_http(head).filter(|_| may_wait).and_then(|head| grpc::timeout(&head.headers));
+    timeout.map_or(MaxWait::OF_QUOTA, MaxWait::AtMost)
+}
+
+impl<R: Send + 'static> Gate for RateGate<R> {
     type Head = R;
-    type Transport = R;
     type Ticket = RateTicket<R>;
-    type Pass = RatePass;
     type Wait = RateWait;
 
     #[inline(always)]
-    fn common(&self) -> &Common<R> {
-        &self.0.common
-    }
-
-    fn let_pass(&self, head: &mut R) {
-        if !self.0.is_plain {
-            self.report(head, &mut [], 0, 0);
+    fn enter(&self, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
+        if self.0.rates.has_async_keys {
+            return Entry::Waiting(RateWait(Stage::LookingUp));
         }
+        self.decide(head, arrival.common)
     }
 
-    #[inline(always)]
-    fn look(&self, outline: Option<Outline<'_>>) -> Look {
-        match self.0.short_way.as_ref().filter(|way| way.is_open()) {
-            Some(way) if self.0.common.options.exempt.is_empty() => way.look(outline),
-            Some(_) => Look::Closer,
-            None => Look::InFull,
-        }
-    }
-
-    #[inline(always)]
-    fn look_closer(&self, head: &R) -> Option<u64> {
-        self.0.short_way.as_ref().filter(|_| !self.0.common.is_exempt(head))?.key(head)
-    }
-
-    #[inline(always)]
-    fn wave_through(&self, key: u64) -> Result<RatePass, Option<Glance>> {
-        self.0.short_way.as_ref().ok_or(None)?.charge(key)
-    }
-
-    #[inline]
-    fn enter(&self, head: &mut R, glance: Option<Glance>) -> Entry<RateTicket<R>, RateWait> {
-        if let Some(Glance { key, now }) = glance {
-            self.charge(head, smallvec![Charge::new(key, 1, None)], now)
-        } else if self.0.common.is_exempt(head) {
-            Entry::Now(self.admit(head, Charges::new(), 0, 0))
-        } else if self.0.policy.looks_up {
-            Entry::Later(RateWait(None))
-        } else {
-            self.decide(head)
-        }
-    }
-
-    async fn wait(&self, mut wait: RateWait, head: &mut R) -> Result<RateTicket<R>, Refusal> {
-        let policy = &self.0.policy;
-        let mut waiting = loop {
-            if let Some(waiting) = wait.0 {
-                break waiting;
-            }
-            policy.look_up(head).await;
-            wait = match self.decide(head) {
-                Entry::Now(ticket) => return Ok(ticket),
-                Entry::Refused(refusal) => return Err(refusal),
-                Entry::Later(wait) => wait,
-            };
+    async fn wait(&self, wait: RateWait, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
+        let Stage::Waiting(waiting) = wait.0 else {
+            self.0.rates.look_up(head).await;
+            return self.decide(head, arrival.common);
         };
-        let result = waiting.finish().await;
-        let (charges, arrived) = (std::mem::take(&mut waiting.charges), waiting.arrived);
-        let now = policy.stack.clock.now();
+        let arrived = waiting.arrived;
+        let (charges, result) = waiting.finish().await;
+        let now = self.0.rates.clock.now();
         match result {
-            Ok(()) => Ok(self.admit(head, charges, now, now.saturating_sub(arrived))),
-            Err(rejection) => Err(self.refusal(head, &charges, rejection, now)),
+            Ok(()) => Entry::Admitted(self.admit(head, arrival.common, charges, arrived, now)),
+            Err(rejection) => Entry::Refused(self.refusal(head, &charges, rejection, now)),
         }
+    }
+
+    fn bypass(&self, head: &mut R) {
+        self.add_extensions(head, &[], Timestamp::EPOCH, Timestamp::EPOCH);
     }
 }
 
-impl<R: Send + 'static> Reserve for RateLimitLayer<R> {
+impl<R: 'static> Describe for RateGate<R> {
+    fn describe(&self, snapshot: &mut Snapshot) {
+        self.0.rates.describe(snapshot);
+    }
+}
+
+impl<R: Send + 'static> Reserve for RateGate<R> {
+    fn ignores_the_request(&self) -> bool {
+        !self.0.has_extras && self.0.rates.ignores_the_request()
+    }
+
     fn try_reserve(&self) -> Option<RateTicket<R>> {
-        let policy = &self.0.policy;
-        let (mut charges, now) = (policy.blind_charges()?, policy.stack.clock.now());
-        let in_memory = Some(&policy.stack).filter(|stack| stack.remote.is_none())?;
-        let step = in_memory.decide(&mut charges, MaxWait::Exactly(0), now);
-        matches!(step, Step::Admitted).then(|| self.ticket(charges, None, now))
+        let rates = Some(&self.0.rates).filter(|rates| !rates.limits[0].state.store.is_shared())?;
+        let mut charges = rates.fixed_charges();
+        let step = rates.set.decide(&mut charges, MaxWait::NONE, rates.clock.now());
+        matches!(step, Step::Admitted).then(|| self.plain_ticket(charges))
     }
 
     async fn reserve(self) -> RateTicket<R> {
-        let stack = &self.0.policy.stack;
+        let rates = &self.0.rates;
         loop {
-            let mut charges = self.0.policy.blind_charges().unwrap_or_default();
-            let wait = match stack.acquire(&mut charges, MaxWait::Exactly(FOREVER)).await {
-                Ok(_) => return self.ticket(charges, None, stack.clock.now()),
-                // A full line, a ban, or a quota of zero that may yet be raised.
-                Err(rejection) => {
-                    rejection.retry_after.unwrap_or(SECOND).clamp(SECOND / 100, SECOND)
-                }
-            };
-            stack.clock.sleep_until(stack.clock.now() + wait).await;
+            let forever = MaxWait::Exactly(Span::FOREVER);
+            let pause =
+                match acquire(&rates.set, &rates.clock, rates.fixed_charges(), forever).await {
+                    Ok((charges, _)) => return self.plain_ticket(charges),
+                    // The queue is full, the key is banned, or the quota is zero and may yet be raised.
+                    Err(rejection) => rejection.retry_after.unwrap_or(Span::SECOND),
+                };
+            let pause = pause.clamp(Span::millis(10), Span::SECOND);
+            rates.clock.sleep_until(rates.clock.now() + pause).await;
         }
     }
 }
 
-opaque_debug!(RateWait);
+opaque_debug!(RateGate<R>, RateWait);

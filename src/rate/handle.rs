@@ -2,158 +2,107 @@
 
 use std::sync::Arc;
 
-use super::algorithm::counter::QuotaStatus;
-use super::charge::QuotaRef;
 use super::decision::Decision;
-use super::set::LimitSet;
-use super::state::{Current, LimitState};
+use super::state::LimitState;
 use crate::error::ConfigError;
-use crate::key::value::{KeyValue, fingerprint};
-use crate::monitor::snapshot::{LimitSnapshot, Snapshot};
+use crate::key::value::KeyValue;
 use crate::quota::Quota;
 use crate::rejection::Rejection;
+use crate::util::key_hash::KeyHash;
 
 /// Changes one limit's quotas while it runs, and reads or sets what a key has used.
 ///
 /// Give a key as the value that the limit's [`Key`](crate::Key) finds: the text of a header,
-/// an `IpAddr`, a tuple for a combined key, or `&()` for a limit without a key. The methods on
-/// keys fail only if a shared store cannot be reached.
+/// an `IpAddr`, a tuple for a combined key, or `&()` for a limit without a key.
+///
+/// ```
+/// # use tower_weir::*;
+/// # #[tokio::main] async fn main() -> Result<(), BoxError> {
+/// let layer = RateLimitLayer::keyed(Key::header("x-api-key"), Quota::per_day(100));
+/// let limit = layer.handle("default").ok_or("no such limit")?;
+/// limit.set_used("key-1", 90).await?;
+/// limit.set_quota(Quota::per_day(200))?;
+/// assert_eq!(limit.peek("key-1").await?.remaining(), 110);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
-pub struct LimitHandle {
-    stack: Arc<LimitSet>,
-    index: usize,
-}
+pub struct LimitHandle(pub(super) Arc<LimitState>);
 
 impl LimitHandle {
-    pub(crate) fn new(stack: &Arc<LimitSet>, index: usize) -> Self {
-        Self { stack: stack.clone(), index }
-    }
-
-    pub(crate) fn find(stack: &Arc<LimitSet>, name: &str) -> Option<Self> {
-        let index = stack.accounts.iter().position(|account| &*account.tag.name == name)?;
-        Some(Self::new(stack, index))
-    }
-
-    fn account(&self) -> &LimitState {
-        &self.stack.accounts[self.index]
-    }
-
     /// Replaces the quota, or with plans the `otherwise` quota. Keys keep what they have spent,
-    /// and wait no longer than the new quota implies.
+    /// and wait no longer than the new quota implies. For an adaptive limit this is its ceiling.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if the quota cannot work, or is not above an adaptive limit's
+    /// floor. The old quota then stays.
     pub fn set_quota(&self, quota: Quota) -> Result<(), ConfigError> {
-        self.replace(&self.account().quota, quota)
+        self.0.reconfigure(|settings| {
+            settings.quotas.otherwise = quota;
+            Ok(())
+        })
     }
 
     /// Replaces the quota of a named plan.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if there is no such plan, or the quota cannot work.
     pub fn set_plan_quota(
         &self,
         plan: &(impl KeyValue + ?Sized),
         quota: Quota,
     ) -> Result<(), ConfigError> {
-        let unknown = || ConfigError::new("no plan has that name; add it with Plans::plan");
-        let current = self.account().plan(fingerprint(plan));
-        self.replace(current.ok_or_else(|| unknown().in_limit(&self.account().tag.name))?, quota)
+        self.0.reconfigure(|settings| settings.quotas.named_mut(plan).map(|old| *old = quota))
     }
 
-    fn replace(&self, current: &Current, quota: Quota) -> Result<(), ConfigError> {
-        let terms = quota.terms().map_err(|error| error.in_limit(&self.account().tag.name))?;
-        self.account().replace(current, terms, self.stack.clock.now());
-        Ok(())
-    }
-
-    /// What a request of cost 1 would be told, without charging it. With plans, the answer is
+    /// Says what a request of cost 1 would be told, without charging it. With plans, the answer is
     /// under the quota that the key last used.
+    ///
+    /// # Errors
+    /// Returns a [`Rejection`] if a shared store cannot be reached.
     pub async fn peek(&self, key: &(impl KeyValue + ?Sized)) -> Result<Decision, Rejection> {
-        let (key, under) = (self.key(key), self.under());
-        match self.stack.remote.as_ref().filter(|_| !under.is_unlimited()) {
-            Some(remote) => {
-                Ok(peeked(remote.peek(self.index, key, under).await?, self.stack.clock.now()))
-            }
-            None => Ok(self.peek_in_memory(key)),
+        let (under, clock) = (self.0.quota_ref(), self.0.clock());
+        if under.quota.is_unlimited && !under.known_keys_keep_theirs {
+            return Ok(Decision::UNLIMITED);
         }
+        Ok(Decision::peeked(self.0.backend.peek(self.hash(key), under, clock).await?, clock.now()))
     }
 
     /// Gives a key its whole quota again, and lifts its ban.
+    ///
+    /// # Errors
+    /// Returns a [`Rejection`] if a shared store cannot be reached.
     pub async fn reset(&self, key: &(impl KeyValue + ?Sized)) -> Result<(), Rejection> {
         self.set_used(key, 0).await
     }
 
-    /// Starts a key over as if it had just spent `used`, say from a billing database.
+    /// Starts a key over as if it had just spent `used`, as when loading from a billing database.
+    ///
+    /// # Errors
+    /// Returns a [`Rejection`] if a shared store cannot be reached.
     pub async fn set_used(
         &self,
         key: &(impl KeyValue + ?Sized),
         used: u64,
     ) -> Result<(), Rejection> {
-        let key = self.key(key);
-        match &self.stack.remote {
-            Some(remote) => remote.restart(self.index, key, self.under(), used).await?,
-            None => self.restart_in_memory(key, used),
-        }
-        Ok(())
+        self.0.backend.restart(self.hash(key), self.0.quota_ref(), used, self.0.clock()).await
     }
 
     /// How many keys are held in this process's memory.
     pub fn keys_held(&self) -> usize {
-        self.in_memory().ledger.keys()
+        self.0.backend.in_memory().keys_held()
     }
 
     /// How many keys were dropped before their time because the limit was at its cap.
     pub fn keys_evicted(&self) -> u64 {
-        self.in_memory().ledger.evictions()
+        self.0.backend.in_memory().keys_evicted()
     }
 
     /// How many requests wait for a turn.
     pub fn waiting(&self) -> usize {
-        let booked = self.stack.remote.as_ref().map_or(0, |remote| remote.waiting(self.index));
-        booked + self.in_memory().ledger.waiting()
+        self.0.backend.waiting()
     }
 
-    pub(crate) fn snapshot(&self) -> LimitSnapshot {
-        let terms = self.account().terms();
-        LimitSnapshot {
-            waiting: self.waiting() as u64,
-            limit: (!terms.unlimited).then(|| terms.count()),
-            keys_held: self.keys_held() as u64,
-            keys_evicted: self.keys_evicted(),
-            ..self.account().tag.snapshot()
-        }
-    }
-
-    fn in_memory(&self) -> &LimitState {
-        self.stack.remote.as_ref().map_or(self.account(), |remote| remote.in_memory(self.index))
-    }
-
-    fn key(&self, key: &(impl KeyValue + ?Sized)) -> u64 {
-        if self.account().tag.keyed { self.stack.key_writer().hash(key) } else { 0 }
-    }
-
-    fn under(&self) -> QuotaRef {
-        QuotaRef { terms: self.account().terms(), unless_known: self.account().varies }
-    }
-
-    pub(super) fn peek_in_memory(&self, key: u64) -> Decision {
-        let (under, now) = (self.under(), self.stack.clock.now());
-        if under.is_unlimited() {
-            return Decision::UNLIMITED;
-        }
-        peeked(self.account().ledger.peek(key, &under, now), now)
-    }
-
-    pub(super) fn restart_in_memory(&self, key: u64, used: u64) {
-        self.account().ledger.restart(key, &self.under(), used, self.stack.clock.now());
-    }
-}
-
-fn peeked((standing, fits_at): (QuotaStatus, u64), now: u64) -> Decision {
-    let decision = Decision::at(standing, now);
-    if standing.remaining > 0 { decision } else { decision.refused(fits_at, now) }
-}
-
-impl LimitSet {
-    pub(crate) fn describe(self: &Arc<Self>, snapshot: &mut Snapshot) {
-        snapshot
-            .limits
-            .extend((0..self.accounts.len()).map(|index| LimitHandle::new(self, index).snapshot()));
-        snapshot.store = self.remote.as_ref().map(|remote| remote.store());
+    fn hash(&self, key: &(impl KeyValue + ?Sized)) -> KeyHash {
+        if self.0.info.is_keyed { self.0.store.hashing().hash(key) } else { KeyHash::NONE }
     }
 }

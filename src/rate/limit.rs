@@ -4,46 +4,53 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::Method;
 use http::request::Parts;
 
-use super::charge::StoreFailure;
-use super::memory::store::Bounds;
-use crate::clock::nanos;
-use crate::key::key::{Key, Reader};
+use super::settings::StoreSettings;
+use crate::error::{ConfigError, check_name, require};
+use crate::http::pattern::Pattern;
+use crate::http::routes::Routes;
+use crate::key::key::Key;
 use crate::key::plans::Plans;
+use crate::key::source::{KeySource, Reader};
 use crate::outcome::Outcome;
 use crate::priority::Priority;
+use crate::store::StoreFailure;
 
 /// A named rate limit: a quota, what it is counted by, and to which requests it applies.
 ///
 /// ```
 /// # use std::time::Duration;
 /// # use tower_weir::*;
-/// use http::request::Parts;
-///
 /// let failed_logins = Limit::new("login", Quota::per_minute(5))
 ///     .by(Key::peer_ip())
-///     .when(|request: &Parts| request.uri.path() == "/login")
+///     .paths(["/login"])
+///     .methods([http::Method::POST])
 ///     .count_failures()
 ///     .ban(Duration::from_secs(900));
 /// ```
 #[must_use]
 pub struct Limit<R = Parts> {
-    pub(super) name: String,
+    pub(crate) name: String,
     pub(super) plans: Plans<R>,
-    pub(super) bounds: Bounds,
-    pub(super) shadow: bool,
-    pub(super) metered: bool,
-    pub(super) hidden: bool,
+    pub(crate) routes: Routes,
+    pub(super) readers: LimitReaders<R>,
+    pub(super) store: StoreSettings,
+    pub(super) is_shadow: bool,
+    pub(super) is_metered: bool,
+    pub(super) is_hidden: bool,
+    pub(super) has_max_keys: bool,
+    pub(super) has_failure_policy: bool,
     pub(super) floor: Option<u64>,
-    pub(super) on_failure: StoreFailure,
+    /// Each share of the capacity that is kept for a priority.
     pub(super) kept: Vec<(Priority, f64)>,
-    pub(super) readers: Readers<R>,
+    error: Option<ConfigError>,
 }
 
 /// The parts of a limit that look at each request.
-pub(super) struct Readers<R> {
-    pub(super) key: Option<Key<R>>,
+pub(super) struct LimitReaders<R> {
+    pub(super) key: Option<KeySource<R>>,
     pub(super) when: Vec<Reader<R, bool>>,
     pub(super) cost: Option<Reader<R, u64>>,
     pub(super) counts: Option<Arc<dyn Fn(Outcome) -> bool + Send + Sync>>,
@@ -56,26 +63,29 @@ impl<R> fmt::Debug for Limit<R> {
 }
 
 impl<R: 'static> Limit<R> {
-    /// A limit with one [`Quota`](crate::Quota) or with [`Plans`], shared by all requests until
-    /// it has a key. Clients see the name in headers and refusals.
+    /// Creates a limit with one [`Quota`](crate::Quota) or with [`Plans`]. All requests share it
+    /// until it has a key. Clients see the name in headers and refusals.
     pub fn new(name: impl Into<String>, quota: impl Into<Plans<R>>) -> Self {
         Self {
             name: name.into(),
             plans: quota.into(),
-            bounds: Bounds::default(),
-            shadow: false,
-            metered: false,
-            hidden: false,
+            routes: Routes::default(),
+            readers: LimitReaders { key: None, when: Vec::new(), cost: None, counts: None },
+            store: StoreSettings::default(),
+            is_shadow: false,
+            is_metered: false,
+            is_hidden: false,
+            has_max_keys: false,
+            has_failure_policy: false,
             floor: None,
-            on_failure: StoreFailure::Local,
             kept: Vec::new(),
-            readers: Readers { key: None, when: Vec::new(), cost: None, counts: None },
+            error: None,
         }
     }
 
     /// Gives each value of `key` the quota.
     pub fn by(mut self, key: impl Into<Key<R>>) -> Self {
-        self.readers.key = Some(key.into());
+        self.readers.key = Some(key.into().0);
         self
     }
 
@@ -85,7 +95,7 @@ impl<R: 'static> Limit<R> {
         self
     }
 
-    /// What a request costs; 1 by default. For a metered limit this is the estimate.
+    /// Sets what a request costs. The default is 1. For a metered limit this is the estimate.
     pub fn cost(mut self, cost: impl Fn(&R) -> u64 + Send + Sync + 'static) -> Self {
         self.readers.cost = Some(Arc::new(cost));
         self
@@ -105,16 +115,16 @@ impl<R: 'static> Limit<R> {
         self
     }
 
-    /// Refuses a key that runs over for this long. Requests during a ban do not prolong it.
+    /// Refuses a key for this long once it has gone over its quota. Requests during a ban do not
+    /// prolong it.
     pub fn ban(mut self, duration: Duration) -> Self {
-        self.bounds.ban = nanos(duration);
+        self.store.ban = duration.into();
         self
     }
 
     /// Keeps this share of the capacity, such as `0.2`, for requests of `priority` and above.
     ///
     /// Shares for several priorities add up. A request that may not use a share never waits.
-    /// The builder's [`priority`](crate::Builder::priority) says which request has which.
     pub fn keep_for(mut self, priority: Priority, share: f64) -> Self {
         self.kept.push((priority, share));
         self
@@ -130,35 +140,81 @@ impl<R: 'static> Limit<R> {
 
     /// Decides and reports, but refuses and delays nothing, and sends no headers.
     pub fn shadow(self) -> Self {
-        Self { shadow: true, ..self }
+        Self { is_shadow: true, ..self }
     }
 
     /// Leaves this limit out of the quota headers.
     pub fn hidden(self) -> Self {
-        Self { hidden: true, ..self }
+        Self { is_hidden: true, ..self }
     }
 
-    /// What to do while a shared store fails; [`StoreFailure::Local`] by default.
-    pub fn on_store_failure(self, on_failure: StoreFailure) -> Self {
-        Self { on_failure, ..self }
+    /// Sets what to do while a shared store fails. The default is [`StoreFailure::Local`].
+    pub fn on_store_failure(mut self, on_failure: StoreFailure) -> Self {
+        (self.store.on_failure, self.has_failure_policy) = (on_failure, true);
+        self
     }
 
-    /// The most keys to hold in memory; 2,000,000 by default.
+    /// Sets the most keys to hold in memory. The default is 2,000,000.
     pub fn max_keys(mut self, keys: usize) -> Self {
-        self.bounds.max_keys = keys;
+        (self.store.max_keys, self.has_max_keys) = (keys, true);
         self
     }
 
-    /// The most requests that may wait, over all keys; 100,000 by default.
+    /// Sets the most requests that may wait, over all keys. The default is 100,000.
     pub fn max_waiting(mut self, requests: usize) -> Self {
-        self.bounds.max_waiting = requests;
+        self.store.max_waiting = requests;
         self
+    }
+
+    /// Checks what does not depend on the quotas, or on what holds the limit.
+    pub(super) fn check(&self) -> Result<(), ConfigError> {
+        self.error.clone().map_or(Ok(()), Err)?;
+        check_name("name", &self.name)?;
+        self.readers.key.as_ref().map_or(Ok(()), KeySource::check)?;
+        require(
+            !(self.is_metered && self.readers.counts.is_some()),
+            "metered",
+            "a limit cannot be both metered and counted by outcome; report a cost of 0 instead",
+        )?;
+        let shares = self.kept.iter().map(|(_, share)| *share);
+        require(
+            shares.clone().all(|share| share > 0.0) && shares.sum::<f64>() < 1.0,
+            "keep_for",
+            "keep_for takes shares above 0 that add up to less than 1, such as 0.2 for a fifth",
+        )
     }
 }
 
 impl Limit {
+    /// Applies only to requests whose path matches one of these patterns, which are written as in
+    /// axum: `/login`, `/users/{id}` or `/admin/{*rest}`.
+    ///
+    /// A pattern also matches every other spelling that a server might read as its path:
+    /// percent-encoding, letter case, doubled or final slashes, dot segments and `;parameters`.
+    pub fn paths(mut self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        for pattern in patterns {
+            match Pattern::parse(pattern.as_ref()) {
+                Ok(pattern) => self.routes.paths.push(pattern),
+                Err(message) => _ = self.error.get_or_insert(ConfigError::new("paths", message)),
+            }
+        }
+        self.require_entries("paths", |routes| routes.paths.len())
+    }
+
+    /// Applies only to requests with one of these methods. `GET` includes `HEAD`.
+    pub fn methods(mut self, methods: impl IntoIterator<Item = Method>) -> Self {
+        self.routes.methods.extend(methods);
+        self.require_entries("methods", |routes| routes.methods.len())
+    }
+
+    fn require_entries(mut self, setting: &'static str, count: fn(&Routes) -> usize) -> Self {
+        let message = "an empty list could mean all or none; leave it out, or give an entry";
+        self.error = self.error.or(require(count(&self.routes) > 0, setting, message).err());
+        self
+    }
+
     /// Lets the handler report the real cost through a [`Meter`](crate::Meter).
     pub fn metered(self) -> Self {
-        Self { metered: true, ..self }
+        Self { is_metered: true, ..self }
     }
 }

@@ -4,18 +4,22 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::charge::{Action, Charge, MaxWait, Verdict};
+use super::backend::Backend;
+use super::charge::{Charge, MaxWait, Verdict};
 use super::decision::Decision;
 use super::handle::LimitHandle;
-use super::memory::store::Bounds;
-use super::set::LimitSet;
+use super::memory::store::MemoryStore;
+use super::set::{LimitSet, acquire};
+use super::settings::{LimitSettings, QuotaRef, StoreSettings};
 use super::state::LimitState;
-use crate::clock::{Clock, SECOND};
+use crate::clock::Clock;
 use crate::error::{ConfigError, or_panic};
-use crate::key::value::{KeyValue, fingerprint};
+use crate::gate::gate::Environment;
+use crate::key::value::{Hashing, KeyValue};
 use crate::limit_info::LimitInfo;
 use crate::quota::Quota;
 use crate::rejection::Rejection;
+use crate::time::Span;
 
 /// A keyed rate limit in memory, for whatever is not a tower request: a WebSocket message, a job.
 ///
@@ -31,17 +35,23 @@ use crate::rejection::Rejection;
 /// ```
 #[derive(Clone, Debug)]
 pub struct RateLimiter {
-    stack: Arc<LimitSet>,
-    account: Arc<LimitState>,
+    state: Arc<LimitState>,
+    store: Arc<MemoryStore>,
+    set: Arc<dyn LimitSet>,
 }
 
 /// Sets up a [`RateLimiter`].
+///
+/// ```
+/// # use tower_weir::*;
+/// let limiter = RateLimiter::builder(Quota::per_second(5)).max_keys(10_000).build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RateLimiterBuilder {
-    quota: Quota,
+    settings: LimitSettings,
     clock: Clock,
-    bounds: Bounds,
 }
 
 impl RateLimiterBuilder {
@@ -50,26 +60,26 @@ impl RateLimiterBuilder {
         Self { clock: clock.into(), ..self }
     }
 
-    /// The most keys to hold; 2,000,000 by default.
-    pub fn max_keys(self, max_keys: usize) -> Self {
-        Self { bounds: Bounds { max_keys, ..self.bounds }, ..self }
+    /// Sets the most keys to hold. The default is 2,000,000.
+    pub fn max_keys(mut self, max_keys: usize) -> Self {
+        self.settings.store.max_keys = max_keys;
+        self
     }
 
-    /// Makes the limiter, or names the setting that cannot work.
+    /// Builds the limiter.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] for the first invalid setting.
     pub fn build(self) -> Result<RateLimiter, ConfigError> {
-        let account = Arc::new(LimitState::new(
-            LimitInfo::new("default", true),
-            self.quota.terms()?,
-            self.bounds,
-        )?);
-        let stack =
-            LimitSet { accounts: [account.clone()].into(), clock: self.clock, remote: None };
-        Ok(RateLimiter { stack: stack.into(), account })
+        let info = LimitInfo::new("default", true);
+        let state = LimitState::new(info, &self.settings, &Environment::new(self.clock))?;
+        let set = Backend::join([&state.backend].into_iter(), state.clock());
+        Ok(RateLimiter { store: state.backend.in_memory().clone(), state, set })
     }
 }
 
 impl RateLimiter {
-    /// A limiter that gives each key `quota`.
+    /// Creates a limiter that gives each key `quota`.
     ///
     /// # Panics
     /// If the quota cannot work. [`builder`](Self::builder) returns the error instead.
@@ -78,9 +88,11 @@ impl RateLimiter {
         or_panic(Self::builder(quota).build())
     }
 
-    /// For another clock or key cap.
+    /// Starts a builder, for another clock or key cap.
     pub fn builder(quota: Quota) -> RateLimiterBuilder {
-        RateLimiterBuilder { quota, clock: Clock::default(), bounds: Bounds::default() }
+        let store = StoreSettings::default();
+        let settings = LimitSettings { quotas: quota.into(), has_plans: false, floor: None, store };
+        RateLimiterBuilder { settings, clock: Clock::default() }
     }
 
     /// Charges 1 if it fits now.
@@ -92,71 +104,70 @@ impl RateLimiter {
     /// Charges `cost` if all of it fits now.
     #[inline(always)]
     pub fn check_n(&self, key: &(impl KeyValue + ?Sized), cost: u64) -> Decision {
-        // In this order the hash is worked out while the clock is read.
-        let (key, now) = (fingerprint(key), self.stack.clock.now());
-        if self.account.quota.is_home()
-            && let Some(standing) = self.account.ledger.try_charge(key, cost, now)
-        {
-            return Decision::at(standing, now);
+        // In this order, the processor works out the hash while it waits for the clock.
+        let (key, now) = (Hashing::Secret.hash(key), self.state.clock().now());
+        let mut charge = Charge::new(key, cost, self.state.quota());
+        if charge.quota.is_unlimited {
+            return Decision::UNLIMITED;
         }
-        self.check_in_full(key, cost, now)
+        self.store.attempt(&mut charge, MaxWait::NONE, now, Verdict::pay_unless_refused);
+        match charge.verdict {
+            Verdict::Refuses { retry_at, .. } => Decision::refused(&charge.status, retry_at, now),
+            _ => Decision::allowed(&charge.status, now),
+        }
     }
 
-    fn check_in_full(&self, key: u64, cost: u64, now: u64) -> Decision {
-        let Some(mut charge) = self.charge(key, cost) else { return Decision::UNLIMITED };
-        let mut refused = None;
-        self.account.ledger.attempt(&mut charge, MaxWait::Exactly(0), now, |verdict| {
-            let Verdict::Refuses { retry_at, .. } = verdict else { return Action::Charge };
-            refused = Some(retry_at);
-            Action::Refuse
-        });
-        let decision = Decision::at(charge.standing, now);
-        refused.map_or(decision, |retry_at| decision.refused(retry_at, now))
-    }
-
-    fn charge(&self, key: u64, cost: u64) -> Option<Charge> {
-        let charge = Charge::new(key, cost, self.account.quota.get());
-        (!self.account.ledger.terms(&charge).unlimited).then_some(charge)
-    }
-
-    /// What [`check`](Self::check) would say, with what remains before it. Charges nothing.
+    /// Says what [`check`](Self::check) would, with what remains before it. It charges nothing.
     pub fn peek(&self, key: &(impl KeyValue + ?Sized)) -> Decision {
-        self.handle().peek_in_memory(fingerprint(key))
+        let (under, now) = (QuotaRef::exactly(self.state.quota()), self.state.clock().now());
+        if under.quota.is_unlimited {
+            return Decision::UNLIMITED;
+        }
+        Decision::peeked(self.store.peek(Hashing::Secret.hash(key), &under, now), now)
     }
 
     /// Gives a key its whole quota again.
     pub fn reset(&self, key: &(impl KeyValue + ?Sized)) {
-        self.handle().restart_in_memory(fingerprint(key), 0);
+        let (under, now) = (QuotaRef::exactly(self.state.quota()), self.state.clock().now());
+        self.store.restart(Hashing::Secret.hash(key), &under, 0, now);
     }
 
-    /// Waits for the key's turn, first in, first out, and charges 1.
+    /// Waits for the key's turn, first in, first out, and charges 1. Dropping the future gives the
+    /// place back.
     ///
-    /// It refuses at once if the wait would pass the quota's [`max_wait`](Quota::max_wait), or
-    /// if it has none, a minute or the quota's period, whichever is longer. Dropping the future
-    /// gives the place back.
+    /// # Errors
+    /// Returns a [`Rejection`] at once if the wait would pass the quota's
+    /// [`max_wait`](Quota::max_wait). A quota without one allows a minute, or its period if that
+    /// is longer.
     pub async fn wait(&self, key: &(impl KeyValue + ?Sized)) -> Result<Decision, Rejection> {
         self.wait_n(key, 1).await
     }
 
-    /// As [`wait`](Self::wait), for any cost.
+    /// Like [`wait`](Self::wait), for any cost.
+    ///
+    /// # Errors
+    /// Returns a [`Rejection`] if the wait would be too long, or the quota can never hold `cost`.
     pub async fn wait_n(
         &self,
         key: &(impl KeyValue + ?Sized),
         cost: u64,
     ) -> Result<Decision, Rejection> {
-        let Some(charge) = self.charge(fingerprint(key), cost) else {
+        let quota = self.state.quota();
+        if quota.is_unlimited {
             return Ok(Decision::UNLIMITED);
-        };
-        let terms = self.account.ledger.terms(&charge);
-        let patience = MaxWait::Exactly(match terms.max_wait {
-            0 => terms.rate.period.max(60 * SECOND),
+        }
+        let max_wait = match quota.max_wait {
+            Span::ZERO => quota.rate.period.max(Span::secs(60)),
             max_wait => max_wait,
-        });
-        self.stack.acquire(&mut smallvec![charge], patience).await
+        };
+        let charges = smallvec![Charge::new(Hashing::Secret.hash(key), cost, quota)];
+        let (_, decision) =
+            acquire(&self.set, self.state.clock(), charges, MaxWait::Exactly(max_wait)).await?;
+        Ok(decision)
     }
 
-    /// For changing the quota while running, and for counts of keys.
+    /// Returns a handle, to change the quota while running and to count keys.
     pub fn handle(&self) -> LimitHandle {
-        LimitHandle::new(&self.stack, 0)
+        LimitHandle(self.state.clone())
     }
 }

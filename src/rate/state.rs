@@ -1,119 +1,156 @@
-//! One rate limit without its policy: a name, the quotas in force, and the keys.
+//! One running rate limit: its settings in force, and its keys.
+//!
+//! It outlasts the layer that made it. A layer that replaces another takes over the states of the
+//! limits that they have in common.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
-use super::charge::StoreFailure;
-use super::memory::store::{Bounds, MemoryStore};
+use arc_swap::ArcSwap;
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::backend::Backend;
+use super::controller::QuotaController;
+use super::settings::{LimitSettings, QuotaRef};
+use crate::clock::Clock;
 use crate::error::ConfigError;
+use crate::gate::gate::Environment;
+use crate::key::plans::{PlanValues, find_plan};
 use crate::limit_info::LimitInfo;
+use crate::monitor::snapshot::LimitSnapshot;
+use crate::monitor::timer::{Classifier, Completion, Listener};
 use crate::quota::ResolvedQuota;
+use crate::store::Store;
+use crate::util::key_hash::KeyHash;
+use crate::util::sync::Mutex;
 
 #[derive(Debug)]
-#[cfg_attr(
-    not(feature = "redis"),
-    expect(dead_code, reason = "some settings are for shared stores")
-)]
 pub(crate) struct LimitState {
-    pub(crate) tag: Arc<LimitInfo>,
-    pub(crate) ledger: Arc<MemoryStore>,
-    #[cfg(feature = "rules")]
-    pub(crate) bounds: Bounds,
-    /// The quota of requests that have no named plan.
-    pub(crate) quota: Current,
-    /// Named plans, sorted by the name's fingerprint.
-    pub(crate) plans: Box<[(u64, Current)]>,
-    /// Whether a request's quota may be other than `quota`.
-    pub(crate) varies: bool,
-    pub(crate) shadow: bool,
-    pub(crate) metered: bool,
-    /// Whether the limit works out its own cost.
-    pub(crate) priced: bool,
-    /// Whether refunds and surcharges are routine, so that it cannot be paid from a lease.
-    pub(crate) settles: bool,
-    pub(crate) on_failure: StoreFailure,
+    pub(crate) info: Arc<LimitInfo>,
+    pub(super) store: Store,
+    pub(super) backend: Backend,
+    pub(super) classifier: Classifier,
+    /// The quota of requests that have no named plan. Reading it writes no shared memory.
+    quota: AtomicCell<ResolvedQuota>,
+    plans: ArcSwap<Vec<(KeyHash, ResolvedQuota)>>,
+    config: Mutex<Config>,
+}
+
+#[derive(Debug)]
+struct Config {
+    settings: LimitSettings,
+    /// It is there if the limit is adaptive.
+    controller: Option<QuotaController>,
 }
 
 impl LimitState {
-    pub(crate) fn new(
-        tag: Arc<LimitInfo>,
-        terms: ResolvedQuota,
-        bounds: Bounds,
-    ) -> Result<Self, ConfigError> {
-        Ok(Self {
-            tag,
-            ledger: MemoryStore::new(terms, bounds)?.into(),
-            #[cfg(feature = "rules")]
-            bounds,
-            quota: Current::new(None),
-            plans: Box::default(),
-            varies: false,
-            shadow: false,
-            metered: false,
-            priced: false,
-            settles: false,
-            on_failure: StoreFailure::Local,
-        })
+    pub(super) fn new(
+        info: Arc<LimitInfo>,
+        settings: &LimitSettings,
+        environment: &Environment,
+    ) -> Result<Arc<Self>, ConfigError> {
+        let state = Self {
+            quota: settings.resolve()?.otherwise.into(),
+            backend: Backend::new(info.clone(), environment)?,
+            info,
+            store: environment.store.clone(),
+            classifier: environment.classifier(),
+            plans: ArcSwap::default(),
+            config: Mutex::new(Config { settings: settings.clone(), controller: None }),
+        };
+        state.reconfigure(|_| Ok(()))?;
+        Ok(state.into())
     }
 
-    /// Goes on with the keys and counts of `old`, under this account's own quota.
-    pub(crate) fn succeeding(self, old: &Self) -> Self {
-        let terms = *self.ledger.home();
-        let quota = Current::new((terms != *old.ledger.home()).then(|| terms.into()));
-        Self { tag: old.tag.clone(), ledger: old.ledger.clone(), quota, ..self }
+    /// Changes the settings. Building, handles and reloads all come through here. If the result
+    /// cannot work, nothing changes.
+    pub(super) fn reconfigure(
+        &self,
+        change: impl FnOnce(&mut LimitSettings) -> Result<(), ConfigError>,
+    ) -> Result<(), ConfigError> {
+        let mut config = self.config.lock();
+        let mut settings = config.settings.clone();
+        let resolved = change(&mut settings).and_then(|()| settings.resolve());
+        let PlanValues { named, otherwise } =
+            resolved.map_err(|error| error.in_limit(&self.info.name))?;
+
+        self.backend.set_settings(settings.store);
+        for (name, old) in &**self.plans.swap(named.clone().into()) {
+            if let Some(index) = find_plan(&named, *name) {
+                self.move_waiters(old, &named[index].1);
+            }
+        }
+        let previous = config.controller.take();
+        let controller =
+            settings.floor.map(|floor| QuotaController::new(floor, &otherwise.rate, previous));
+        *config = Config { settings, controller };
+        self.put_quota_in_force(&config);
+        Ok(())
     }
 
-    /// The quota of requests that have no named plan.
-    pub(crate) fn terms(&self) -> ResolvedQuota {
-        self.quota.get().map_or(*self.ledger.home(), |terms| *terms)
-    }
-
-    /// Puts `terms` in place of one of this account's quotas.
-    pub(crate) fn replace(&self, quota: &Current, terms: ResolvedQuota, now: u64) {
-        let old = quota.replace(terms).map_or(*self.ledger.home(), |old| *old);
-        if !terms.is_zero() {
-            self.ledger.change_rate(&old.rate, &terms.rate, now);
+    fn put_quota_in_force(&self, Config { settings, controller }: &Config) {
+        let given = settings.quotas.otherwise;
+        let wanted =
+            controller.as_ref().map_or(given, |controller| given.scaled_to(controller.count()));
+        if let Ok(quota) = wanted.resolve() {
+            self.move_waiters(&self.quota.swap(quota), &quota);
         }
     }
 
-    pub(crate) fn plan(&self, name: u64) -> Option<&Current> {
-        let index = self.plans.binary_search_by_key(&name, |(name, _)| *name).ok()?;
-        Some(&self.plans[index].1)
-    }
-}
-
-/// A quota that can be replaced while running, and takes no lock to read until it has been.
-/// `None` stands for the ledger's home quota.
-#[derive(Debug)]
-pub(crate) struct Current {
-    first: Option<Arc<ResolvedQuota>>,
-    replaced: AtomicBool,
-    latest: RwLock<Option<Arc<ResolvedQuota>>>,
-}
-
-impl Current {
-    pub(crate) fn new(first: Option<Arc<ResolvedQuota>>) -> Self {
-        Self { latest: RwLock::new(first.clone()), first, replaced: AtomicBool::new(false) }
-    }
-
-    /// Whether this is still the home quota.
-    #[inline]
-    pub(crate) fn is_home(&self) -> bool {
-        !self.replaced.load(Ordering::Acquire) && self.first.is_none()
-    }
-
-    #[inline]
-    pub(crate) fn get(&self) -> Option<Arc<ResolvedQuota>> {
-        if self.replaced.load(Ordering::Acquire) {
-            self.latest.read().unwrap_or_else(PoisonError::into_inner).clone()
-        } else {
-            self.first.clone()
+    fn move_waiters(&self, old: &ResolvedQuota, new: &ResolvedQuota) {
+        if !new.is_zero() && old.rate != new.rate {
+            self.backend.change_rate(&old.rate, &new.rate, self.clock().now());
         }
     }
 
-    fn replace(&self, terms: ResolvedQuota) -> Option<Arc<ResolvedQuota>> {
-        let old = self.latest.write().unwrap_or_else(PoisonError::into_inner).replace(terms.into());
-        self.replaced.store(true, Ordering::Release);
-        old
+    #[inline(always)]
+    pub(super) fn clock(&self) -> &Clock {
+        &self.classifier.clock
+    }
+
+    #[inline(always)]
+    pub(super) fn quota(&self) -> ResolvedQuota {
+        self.quota.load()
+    }
+
+    /// The quota of the plan with this name, or the usual one if there is no such plan.
+    #[inline]
+    pub(super) fn plan_quota(&self, name: KeyHash) -> ResolvedQuota {
+        let plans = self.plans.load();
+        find_plan(&plans, name).map_or_else(|| self.quota(), |index| plans[index].1)
+    }
+
+    /// The quota under which to look at a key outside a request.
+    pub(super) fn quota_ref(&self) -> QuotaRef {
+        let known_keys_keep_theirs = self.config.lock().settings.has_plans;
+        QuotaRef { quota: self.quota(), known_keys_keep_theirs }
+    }
+
+    pub(super) fn snapshot(&self) -> LimitSnapshot {
+        let (quota, in_memory) = (self.quota(), self.backend.in_memory());
+        LimitSnapshot {
+            waiting: self.backend.waiting() as u64,
+            limit: (!quota.is_unlimited).then(|| quota.count()),
+            keys_held: in_memory.keys_held() as u64,
+            keys_evicted: in_memory.keys_evicted(),
+            ..LimitSnapshot::of(&self.info)
+        }
+    }
+}
+
+/// An adaptive limit learns from its requests.
+impl Listener for LimitState {
+    fn classifier(&self) -> &Classifier {
+        &self.classifier
+    }
+
+    fn on_completion(&self, completion: Completion) {
+        let mut config = self.config.lock();
+        if config
+            .controller
+            .as_mut()
+            .is_some_and(|controller| controller.on_completion(&completion))
+        {
+            self.put_quota_in_force(&config);
+        }
     }
 }

@@ -15,7 +15,7 @@ use redis::{
 use super::wire::SCRIPT;
 use crate::error::{ConfigError, require};
 
-/// For each server that is tried. Requests do not wait this long, only the next attempt does.
+/// How long each server is given. Requests stop waiting sooner, at the store's own time-out.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// It is not `Debug`, as it holds passwords.
@@ -36,10 +36,11 @@ pub(super) enum Connection {
     Cluster(ClusterConnection),
 }
 
-pub(super) fn parse_url(url: &str) -> Result<ConnectionInfo, ConfigError> {
+pub(super) fn parse_url(setting: &'static str, url: &str) -> Result<ConnectionInfo, ConfigError> {
     // The URL is left out of the message, as it may hold a password.
     let info = url.trim().into_connection_info().map_err(|_| {
         ConfigError::new(
+            setting,
             "the Redis URL cannot be read; write it like \"redis://user:password@host:6379/0\" \
              or \"rediss://…\" for TLS, with the password percent-encoded",
         )
@@ -47,6 +48,7 @@ pub(super) fn parse_url(url: &str) -> Result<ConnectionInfo, ConfigError> {
     require(
         !matches!(info.addr(), ConnectionAddr::TcpTls { .. })
             || rustls::crypto::CryptoProvider::get_default().is_some(),
+        setting,
         "TLS to Redis needs a rustls crypto provider; first call, for example, \
          rustls::crypto::aws_lc_rs::default_provider().install_default()",
     )?;

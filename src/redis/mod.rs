@@ -1,9 +1,13 @@
 //! Connections to Redis. Operations go out in batches, to one script.
 
 pub(crate) mod batch;
+pub(crate) mod client;
+pub(crate) mod command;
 pub(crate) mod connection;
 pub(crate) mod driver;
 pub(crate) mod holdings;
 pub(crate) mod link;
+pub(crate) mod node;
+pub(crate) mod stats;
 pub(crate) mod store;
 pub(crate) mod wire;

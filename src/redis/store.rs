@@ -1,4 +1,4 @@
-//! State in Redis: operations go out in batches, to one script.
+//! The public `RedisStore` and its settings.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,159 +6,159 @@ use std::time::Duration;
 
 use redis::TlsCertificates;
 
+use super::client::RedisClient;
 use super::connection::{Target, parse_url};
-use super::link::Link;
+use super::link::{Link, LinkSettings};
+use super::node::Node;
 use crate::error::{ConfigError, check_name, require};
 use crate::monitor::store::StoreSnapshot;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_millis(100);
+const DEFAULT_TOLERANCE: f64 = 0.01;
 
 /// Shares limits between processes through Redis. Give it to a builder's `store`.
 ///
 /// ```
 /// # use tower_weir::*;
-/// # fn main() -> Result<(), ConfigError> {
 /// let store = RedisStore::new("redis://127.0.0.1:6379", "shop")?;
 /// let layer = RateLimitLayer::builder()
 ///     .limit(Limit::new("ip", Quota::per_minute(60)).by(Key::peer_ip()))
 ///     .store(store)
 ///     .build()?;
-/// # Ok(()) }
+/// # Ok::<(), ConfigError>(())
 /// ```
 ///
 /// It connects on first use, so it can be made outside a runtime and while Redis is down. Make
-/// one for each process and clone it: each one made counts as a node.
+/// one for each process and clone it. A store and its clones count as one node, whatever settings
+/// the clones are given.
 #[derive(Clone)]
-pub struct RedisStore(pub(crate) Arc<Link>);
-
-#[derive(Clone)]
-pub(crate) struct LinkSettings {
-    pub(super) target: Target,
-    pub(super) roots: Option<TlsCertificates>,
-    pub(crate) namespace: String,
-    pub(super) timeout: Duration,
-    /// Rules see to it that their names differ, and a reload must find its limits again.
-    pub(crate) is_for_rules: bool,
+pub struct RedisStore {
+    client: RedisClient,
     /// `None` for exact decisions.
     pub(crate) tolerance: Option<f64>,
 }
 
-impl LinkSettings {
-    pub(super) fn is_cluster(&self) -> bool {
-        matches!(self.target, Target::Cluster(_))
-    }
-
-    pub(crate) fn check(&self) -> Result<(), ConfigError> {
-        require(
-            (Duration::from_millis(1)..=Duration::from_secs(5)).contains(&self.timeout),
-            "the Redis timeout must be from 1 ms to 5 s",
-        )?;
-        require(
-            self.tolerance.is_none_or(|share| (0.0..=0.5).contains(&share)),
-            "tolerance must be from 0 to 0.5, such as 0.01 for 1%",
-        )
-    }
-}
-
-pub(super) fn parse_urls(
+fn parse_urls(
+    setting: &'static str,
     urls: impl IntoIterator<Item = impl AsRef<str>>,
 ) -> Result<Vec<redis::ConnectionInfo>, ConfigError> {
     let parsed: Vec<_> =
-        urls.into_iter().map(|url| parse_url(url.as_ref())).collect::<Result<_, _>>()?;
-    require(!parsed.is_empty(), "give at least one Redis URL").map(|()| parsed)
+        urls.into_iter().map(|url| parse_url(setting, url.as_ref())).collect::<Result<_, _>>()?;
+    require(!parsed.is_empty(), setting, "give at least one Redis URL").map(|()| parsed)
 }
 
 impl RedisStore {
-    /// One server, such as `redis://user:password@host:6379/0`, or `rediss://…` for TLS.
+    /// Uses one server, such as `redis://user:password@host:6379/0`, or `rediss://…` for TLS.
     ///
     /// Limits with the same name in the same `namespace` are shared.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if the URL or the namespace is invalid, or if the URL asks for
+    /// TLS and no rustls crypto provider is installed.
     pub fn new(url: impl AsRef<str>, namespace: &str) -> Result<Self, ConfigError> {
-        Self::at(Target::Server(parse_url(url.as_ref())?), namespace)
+        Self::at(Target::Server(parse_url("url", url.as_ref())?), namespace)
     }
 
-    /// A cluster, from the URLs of some of its nodes.
+    /// Uses a cluster, from the URLs of some of its nodes.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] as [`new`](Self::new) does, or if there is no URL.
     pub fn cluster(
         urls: impl IntoIterator<Item = impl AsRef<str>>,
         namespace: &str,
     ) -> Result<Self, ConfigError> {
-        Self::at(Target::Cluster(parse_urls(urls)?), namespace)
+        Self::at(Target::Cluster(parse_urls("cluster", urls)?), namespace)
     }
 
-    /// The primary that these sentinels watch. `primary` is its URL with the sentinels' name for
-    /// it as the host, such as `redis://:password@mymaster`.
+    /// Uses the primary that these sentinels watch. `primary` is its URL with the sentinels' name
+    /// for it as the host, such as `redis://:password@mymaster`.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] as [`new`](Self::new) does, or if there is no sentinel.
     pub fn sentinel(
         sentinels: impl IntoIterator<Item = impl AsRef<str>>,
         primary: &str,
         namespace: &str,
     ) -> Result<Self, ConfigError> {
-        Self::at(
-            Target::Sentinel { sentinels: parse_urls(sentinels)?, primary: parse_url(primary)? },
-            namespace,
-        )
+        let (sentinels, primary) =
+            (parse_urls("sentinels", sentinels)?, parse_url("url", primary)?);
+        Self::at(Target::Sentinel { sentinels, primary }, namespace)
     }
 
-    pub(super) fn at(target: Target, namespace: &str) -> Result<Self, ConfigError> {
-        check_name(namespace)
-            .map_err(|error| ConfigError::new(format!("namespace {namespace:?}: {error}")))?;
-        let timeout = Duration::from_millis(100);
-        let settings = LinkSettings {
-            target,
-            roots: None,
-            namespace: namespace.into(),
-            timeout,
-            is_for_rules: false,
-            tolerance: None,
-        };
-        Ok(Self(Link::new(settings).into()))
+    fn at(target: Target, namespace: &str) -> Result<Self, ConfigError> {
+        check_name("namespace", namespace)?;
+        let settings = LinkSettings { target, roots: None, timeout: DEFAULT_TIMEOUT };
+        let link = Link::new(settings, Node::new(namespace).into());
+        Ok(Self { client: RedisClient(link.into()), tolerance: None })
     }
 
-    pub(crate) fn with(self, change: impl FnOnce(&mut LinkSettings)) -> Self {
-        let mut settings = self.0.settings.clone();
+    /// Gives the store a connection of its own, as the same node.
+    fn reconnect_with(self, change: impl FnOnce(&mut LinkSettings)) -> Self {
+        let mut settings = self.client.0.settings.clone();
         change(&mut settings);
-        Self(Link::new(settings).into())
+        Self { client: RedisClient(Link::new(settings, self.client.0.node.clone()).into()), ..self }
     }
 
-    /// How long connecting and each call may take; 100 ms by default. A request that arrives during
-    /// a slow call waits for that first, so up to twice as long.
+    /// Sets how long connecting and each call may take. The default is 100 ms. A request that
+    /// arrives during a slow call waits for that first, so up to twice as long.
     #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
-        self.with(|settings| settings.timeout = timeout)
+        self.reconnect_with(|settings| settings.timeout = timeout)
     }
 
     /// Trusts these PEM certificates for TLS, and not the system's.
     #[must_use]
     pub fn tls_roots(self, pem: impl Into<Vec<u8>>) -> Self {
         let roots = TlsCertificates { client_tls: None, root_cert: Some(pem.into()) };
-        self.with(|settings| settings.roots = Some(roots))
+        self.reconnect_with(|settings| settings.roots = Some(roots))
     }
 
     /// Decides busy keys from memory, out of quota leased from Redis about every 100 ms.
     #[must_use]
     pub fn tiered(self) -> Self {
-        self.with(|settings| settings.tolerance = settings.tolerance.or(Some(0.01)))
+        Self { tolerance: self.tolerance.or(Some(DEFAULT_TOLERANCE)), ..self }
     }
 
-    /// As [`tiered`](Self::tiered), and lets leases exceed the quota by this share of the burst.
-    /// The default is 0.01.
+    /// Does as [`tiered`](Self::tiered), and lets leases exceed the quota by this share of the
+    /// burst. The default is 0.01.
     #[must_use]
     pub fn tolerance(self, share: f64) -> Self {
-        self.with(|settings| settings.tolerance = Some(share))
+        Self { tolerance: Some(share), ..self }
     }
 
     /// Calls, failures and latency so far, and whether Redis is answering.
     pub fn snapshot(&self) -> StoreSnapshot {
-        self.0.snapshot()
+        self.client.snapshot()
     }
-}
 
-impl Link {
-    pub(crate) fn snapshot(&self) -> StoreSnapshot {
-        self.stats.snapshot(!self.is_down(), self.nodes())
+    pub(crate) fn client(&self) -> &RedisClient {
+        &self.client
+    }
+
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.client.0, &other.client.0) && self.tolerance == other.tolerance
+    }
+
+    /// The setters return no `Result`, so this runs when a limit is put on the store.
+    pub(crate) fn check(&self) -> Result<(), ConfigError> {
+        require(
+            (Duration::from_millis(1)..=Duration::from_secs(5))
+                .contains(&self.client.0.settings.timeout),
+            "timeout",
+            "the Redis timeout must be from 1 ms to 5 s",
+        )?;
+        require(
+            self.tolerance.is_none_or(|share| (0.0..=0.5).contains(&share)),
+            "tolerance",
+            "tolerance must be from 0 to 0.5, such as 0.01 for 1%",
+        )
     }
 }
 
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisStore")
-            .field("namespace", &self.0.settings.namespace)
+            .field("namespace", &self.client.node().namespace)
             .finish_non_exhaustive()
     }
 }

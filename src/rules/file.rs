@@ -5,13 +5,34 @@ use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
+use serde::{Deserialize, Serialize};
 use toml::de::{DeTable, DeValue};
 
-use super::compile::compiled::{Compiled, Mistake};
-use super::schema::Rules;
+use super::compile::compiled::Compiled;
+use super::compile::mistake::Mistake;
+use super::schema::Document;
+use crate::clock::Clock;
 use crate::error::ConfigError;
+use crate::gate::gate::Environment;
 
 const MAX_BYTES: usize = 1 << 20;
+
+/// A set of limits as data. `Display` writes it as TOML, as it was understood and without
+/// passwords. It derives serde, so it can sit inside an application's own configuration.
+///
+/// ```
+/// # use tower_weir::rules::Rules;
+/// let rules: Rules = "[[rate]]\nname = 'api'\nquota = '1,000 per hour'".parse()?;
+/// assert!(rules.to_string().contains(r#"quota = "1000/1h""#));
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Rules(pub(super) Document);
+
+fn in_file(file: impl fmt::Display, problem: &str) -> ConfigError {
+    ConfigError { location: Some(file.to_string().into()), ..ConfigError::general(problem) }
+}
 
 pub(super) fn read(path: &Path) -> Result<String, ConfigError> {
     let mut bytes = Vec::new();
@@ -24,11 +45,11 @@ pub(super) fn read(path: &Path) -> Result<String, ConfigError> {
             String::from_utf8(bytes).map_err(|_| "it is not UTF-8 text; save it as UTF-8".into())
         }
     };
-    text.map_err(|problem: String| ConfigError::new(format!("{}: {problem}", path.display())))
+    text.map_err(|problem: String| in_file(path.display(), &problem))
 }
 
 /// The line is not quoted, as it may hold a password.
-fn located(file: &str, text: &str, offset: usize, problem: &str) -> ConfigError {
+fn located(file: &str, text: &str, offset: usize, error: ConfigError) -> ConfigError {
     let before = text.get(..offset).unwrap_or(text);
     let start = before.rfind('\n').map_or(0, |end| end + 1);
     let line = text[start..].lines().next().unwrap_or_default();
@@ -36,56 +57,56 @@ fn located(file: &str, text: &str, offset: usize, problem: &str) -> ConfigError 
         !key.is_empty()
             && key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.[]".contains(&byte))
     };
-    let key = line
-        .split('=')
-        .next()
-        .map(str::trim)
-        .filter(is_bare_key)
-        .map_or(String::new(), |key| format!(" `{key}`:"));
+    let key = line.split('=').next().map(str::trim).filter(is_bare_key);
     let odd_space = line.chars().find(|c| !c.is_ascii() && (c.is_whitespace() || *c == '\u{200b}'));
     let hint = match odd_space {
         Some(space) => format!("; the line has an unusual space, U+{:04X}", u32::from(space)),
         None if line.starts_with("```") => "; remove the Markdown fence".into(),
         None => String::new(),
     };
-    ConfigError::new(format!("{file}:{}:{key} {problem}{hint}", before.matches('\n').count() + 1))
+    let quoted_key = key.map_or(String::new(), |key| format!(": `{key}`"));
+    ConfigError {
+        location: Some(format!("{file}:{}{quoted_key}", before.matches('\n').count() + 1).into()),
+        setting: error.setting.or(key.map(|key| key.to_owned().into())),
+        message: error.message + &hint,
+        limit: error.limit,
+    }
 }
 
-/// Where the mistake's table has the key that its message names first, or else where it begins.
+/// Where the mistake's table has the setting, or else where the table begins.
 fn offset_of(mistake: &Mistake, text: &str) -> Option<usize> {
-    let (document, message) = (DeTable::parse(text).ok()?, mistake.error.to_string());
-    let mut table = document.get_ref().get(mistake.section)?;
+    let (document, (name, position)) = (DeTable::parse(text).ok()?, mistake.table?);
+    let mut table = document.get_ref().get(name)?;
     if let DeValue::Array(tables) = table.get_ref() {
-        table = tables.get(mistake.index)?;
+        table = tables.get(position)?;
     }
     let keys = table.get_ref().as_table()?;
-    let mut words =
-        message.rsplit("\": ").next()?.split(|c: char| !c.is_alphanumeric() && c != '_');
-    let named = words.find_map(|word| keys.get_key_value(word));
-    Some(named.map_or(table.span().start, |(key, _)| key.span().start))
+    let key = mistake.error.setting().and_then(|setting| keys.get_key_value(setting));
+    Some(key.map_or(table.span().start, |(key, _)| key.span().start))
 }
 
 pub(super) fn parse(file: &str, text: &str) -> Result<Rules, ConfigError> {
     let text = text.trim_start_matches('\u{feff}');
     if text.len() > MAX_BYTES {
-        return Err(ConfigError::new(format!("{file}: it is over 1 MiB; use fewer rules")));
+        return Err(in_file(file, "it is over 1 MiB; use fewer rules"));
     }
-    let rules: Rules = toml::from_str(text).map_err(|error| {
-        located(file, text, error.span().map_or(0, |span| span.start), error.message())
+    let document = toml::from_str(text).map_err(|error: toml::de::Error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        located(file, text, offset, ConfigError::general(error.message()))
     })?;
-    match Compiled::new(&rules, None, &crate::Clock::default(), &Default::default()) {
-        Ok(_) => Ok(rules),
-        Err(mistake) => Err(located(
-            file,
-            text,
-            offset_of(&mistake, text).unwrap_or(0),
-            &mistake.error.to_string(),
-        )),
+    match Compiled::new(&document, None, &Environment::new(Clock::default())) {
+        Ok(_) => Ok(Rules(document)),
+        Err(mistake) => {
+            Err(located(file, text, offset_of(&mistake, text).unwrap_or(0), mistake.error))
+        }
     }
 }
 
 impl Rules {
-    /// Reads and checks a TOML file of up to 1 MiB. An error names the file, the line and the key.
+    /// Reads and checks a TOML file of up to 1 MiB.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] that names the file, the line and the key.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         parse(&path.as_ref().display().to_string(), &read(path.as_ref())?)
     }
@@ -102,7 +123,7 @@ impl FromStr for Rules {
 
 impl fmt::Display for Rules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut shown = self.clone();
+        let mut shown = self.0.clone();
         if let Some(redis) = &mut shown.redis {
             let lists =
                 redis.cluster.iter_mut().chain(&mut redis.sentinels).flat_map(|urls| &mut urls.0);

@@ -2,10 +2,10 @@
 
 use http::request::Parts;
 
-use super::paths::Pattern;
-use super::schema::Head;
+use super::paths::{capture, has_parameter};
 use super::values::{List, Spelled, Text};
 use crate::error::{ConfigError, require};
+use crate::http::pattern::Pattern;
 use crate::key::client_ip::ClientIp;
 use crate::key::key::Key;
 
@@ -65,8 +65,10 @@ impl Spelled for Source {
 }
 
 impl Source {
+    /// `setting` is the key of the file that names this source.
     pub(super) fn key(
         &self,
+        setting: &'static str,
         client: &ClientIp,
         paths: &List<Text<Pattern>>,
     ) -> Result<Key, ConfigError> {
@@ -82,51 +84,36 @@ impl Source {
             #[cfg(feature = "axum")]
             Self::Route if patterns.is_empty() => Key::route(),
             Self::Route => {
-                require(!patterns.is_empty(), "the key route needs the rule's paths; add paths")?;
+                require(
+                    !patterns.is_empty(),
+                    setting,
+                    "the key route needs the rule's paths; add paths",
+                )?;
                 Key::from_fn(move |request: &Parts| {
                     patterns
                         .iter()
-                        .find(|pattern| pattern.capture(request.uri.path(), "").is_some())
+                        .find(|pattern| capture(pattern, request.uri.path(), "").is_some())
                         .map(|pattern| pattern.text.clone())
                 })
             }
             Self::Param(name) => {
                 let is_named = !patterns.is_empty()
-                    && patterns.iter().all(|pattern| pattern.has_parameter(&name));
+                    && patterns.iter().all(|pattern| has_parameter(pattern, &name));
                 require(
                     is_named,
+                    setting,
                     &format!("the key param:{name} needs {{{name}}} in each of the rule's paths"),
                 )?;
                 Key::from_fn(move |request: &Parts| {
-                    patterns.iter().find_map(|pattern| pattern.capture(request.uri.path(), &name))
+                    patterns.iter().find_map(|pattern| capture(pattern, request.uri.path(), &name))
                 })
             }
             Self::Skip | Self::Refuse => {
                 return Err(ConfigError::new(
+                    setting,
                     "skip and refuse are no key; give them as key_absent",
                 ));
             }
         })
-    }
-}
-
-impl Head<'_> {
-    pub(super) fn key(&self, client: &ClientIp) -> Result<Option<Key>, ConfigError> {
-        let parts: Vec<_> = self
-            .key
-            .0
-            .iter()
-            .map(|source| source.0.key(client, self.paths))
-            .collect::<Result<_, _>>()?;
-        let Some(key) = parts.into_iter().reduce(Key::and) else {
-            return require(self.key_absent.is_none(), "key_absent needs a key; add one")
-                .map(|()| None);
-        };
-        Ok(Some(match self.key_absent.as_ref().map(|source| &source.0) {
-            None => key,
-            Some(Source::Skip) => key.or_skip(),
-            Some(Source::Refuse) => key.or_refuse(),
-            Some(other) => key.or(other.key(client, self.paths)?),
-        }))
     }
 }

@@ -1,32 +1,26 @@
-//! The rules as a gate, and their reloading.
+//! The layer that holds the rules, its builder, and reloading.
 
-use std::convert::Infallible;
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use http::request::Parts;
 use tower_layer::Layer;
 
-use super::compile::compiled::{Compiled, priority};
+use super::compile::compiled::Compiled;
 use super::file;
-use super::paths::Matches;
-use super::schema::Rules;
-use super::sequence::{AnyWait, Tickets};
-use crate::concurrency::gate::upgrade_permit;
-use crate::error::{ConfigError, require};
-use crate::gate::builder::{Buildable, Builder};
-use crate::gate::common::{Common, mark_degraded};
+use super::file::Rules;
+use super::gate::{RulesGate, RulesState};
+use crate::error::ConfigError;
+use crate::gate::builder::{CommonBuilder, Uses};
+use crate::gate::core::{GateLayer, LayerCore};
+use crate::gate::divert::NoFallback;
 use crate::gate::fallback::FallbackLayer;
-use crate::gate::gate::{Entry, Gate, Glance, Refusal, Ticket};
 use crate::gate::service::Gated;
-use crate::http::response_head::outcome_of_refusal;
+use crate::gate::setters::{layer_builder, setters};
 use crate::monitor::snapshot::Snapshot;
-use crate::rate::charge::Site;
-use crate::rejection::Origin;
 
 /// A file must look the same twice, this far apart, before it is taken to be whole.
 const WATCH_EVERY: Duration = Duration::from_millis(250);
@@ -35,7 +29,6 @@ const WATCH_EVERY: Duration = Duration::from_millis(250);
 ///
 /// ```
 /// # use tower_weir::rules::{Rules, RulesLayer};
-/// # fn main() -> Result<(), tower_weir::ConfigError> {
 /// let rules: Rules = r#"
 ///     [[rate]]
 ///     name = "login"
@@ -45,33 +38,24 @@ const WATCH_EVERY: Duration = Duration::from_millis(250);
 /// "#
 /// .parse()?;
 /// let layer = RulesLayer::new(&rules)?;
-/// # Ok(()) }
+/// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
 #[derive(Clone)]
-pub struct RulesLayer(Arc<RulesGate>);
-
-struct RulesGate {
-    state: Arc<State>,
-    common: Common<Parts>,
-}
-
-struct State {
-    current: ArcSwap<Compiled>,
-    /// Held while reloading, so that each set of rules follows from the one before.
-    reloading: Mutex<()>,
-    /// Those that worked, and those that did not.
-    reloads: [AtomicU64; 2],
-}
+pub struct RulesLayer(Arc<LayerCore<RulesGate, Parts>>);
 
 impl RulesLayer {
-    /// A layer with `rules` in force.
+    /// Creates a layer with `rules` in force.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if the rules cannot work. Those that were read from TOML by this
+    /// crate have been checked already.
     pub fn new(rules: &Rules) -> Result<Self, ConfigError> {
         Self::builder(rules).build()
     }
 
-    /// For what a file cannot hold: closures, an alert, metrics, a clock.
-    pub fn builder(rules: &Rules) -> Builder<Self> {
-        Builder::new(rules.clone())
+    /// Starts a builder, for what a file cannot hold: closures, an alert, metrics, a clock.
+    pub fn builder(rules: &Rules) -> RulesLayerBuilder {
+        RulesLayerBuilder { common: CommonBuilder::new(), rules: rules.clone() }
     }
 
     /// What the layer has done so far, and where each rule stands.
@@ -79,35 +63,43 @@ impl RulesLayer {
         self.0.common.monitor.snapshot()
     }
 
-    /// Sends requests that are over a limit to `service`, and not away.
+    /// Sends requests that are over a limit to `service` instead of refusing them.
     pub fn fallback<F>(self, service: F) -> FallbackLayer<Self, F> {
         FallbackLayer::new(self, service)
     }
 
-    /// Puts `rules` in force at one stroke. Limits keep their state by name, and requests in flight
-    /// or in a queue go on. On an error the old rules stay.
+    /// Puts `rules` in force, all at once. Limits keep their state by name, and requests in flight
+    /// or in a queue go on.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if the rules cannot work. The old ones then stay.
     pub fn reload(&self, rules: &Rules) -> Result<(), ConfigError> {
         self.count_reload(self.replace(rules))
     }
 
     fn replace(&self, rules: &Rules) -> Result<(), ConfigError> {
-        let State { current, reloading, .. } = &*self.0.state;
+        let RulesState { current, reloading, .. } = &*self.0.gate.0;
         let _one_at_a_time = reloading.lock().unwrap_or_else(PoisonError::into_inner);
         let old = current.load_full();
-        let new = Arc::new(
-            Compiled::new(rules, Some(&old), &self.0.common.monitor.clock, &self.0.common.options)
-                .map_err(|mistake| mistake.error)?,
-        );
+        let new = Arc::new(Compiled::new(&rules.0, Some(&old), &old.site.environment)?);
+        // The last counts of the rules that go would otherwise never reach the metrics.
+        self.0.common.monitor.report();
         current.store(new.clone());
-        new.commit();
+        new.activate();
         Ok(())
     }
 
     fn count_reload(&self, result: Result<(), ConfigError>) -> Result<(), ConfigError> {
-        self.0.state.reloads[usize::from(result.is_err())].fetch_add(1, Relaxed);
+        let state = &self.0.gate.0;
         match &result {
-            Ok(()) => tracing::info!("the rules were reloaded"),
-            Err(error) => tracing::error!(%error, "the old rules stay in force"),
+            Ok(()) => {
+                state.reloads.fetch_add(1, Relaxed);
+                tracing::info!("the rules were reloaded");
+            }
+            Err(error) => {
+                state.failed_reloads.fetch_add(1, Relaxed);
+                tracing::error!(%error, "the old rules stay in force");
+            }
         }
         result
     }
@@ -125,7 +117,9 @@ impl RulesLayer {
                     let rules = text
                         .clone()
                         .and_then(|text| file::parse(&path.display().to_string(), &text));
-                    if !rules.as_ref().is_ok_and(|rules| layer.0.state.current.load().is_of(rules))
+                    if !rules
+                        .as_ref()
+                        .is_ok_and(|rules| layer.0.gate.0.current.load().document == rules.0)
                     {
                         let _ = layer.count_reload(rules.and_then(|rules| layer.replace(&rules)));
                     }
@@ -140,28 +134,14 @@ impl RulesLayer {
     }
 }
 
-impl Buildable for RulesLayer {
-    type Request = Parts;
-    type Settings = Rules;
+impl GateLayer for RulesLayer {
+    type Head = Parts;
+    type Gate = RulesGate;
+    type Transport = Parts;
+    type Fallback = NoFallback;
 
-    fn build(common: Common<Parts>, site: Site, rules: Rules) -> Result<Self, ConfigError> {
-        require(site.store.is_none(), "rules name their own store; use a [redis] table")?;
-        let current = ArcSwap::from_pointee(
-            Compiled::new(&rules, None, &site.clock, &common.options)
-                .map_err(|mistake| mistake.error)?,
-        );
-        let state =
-            Arc::new(State { current, reloading: Mutex::default(), reloads: Default::default() });
-        let described = state.clone();
-        common.describe_with(move |snapshot| {
-            snapshot.reloads =
-                Some(described.reloads.each_ref().map(|count| count.load(Relaxed)).into());
-            for part in described.current.load_full().gates.iter().map(|gate| gate.snapshot()) {
-                snapshot.limits.extend(part.limits);
-                snapshot.store = snapshot.store.take().or(part.store);
-            }
-        });
-        Ok(Self(RulesGate { state, common }.into()))
+    fn core(&self) -> &Arc<LayerCore<RulesGate, Parts>> {
+        &self.0
     }
 }
 
@@ -173,123 +153,51 @@ impl<S> Layer<S> for RulesLayer {
     }
 }
 
-/// A request on its way through the gates of the rules that were in force when it came.
-struct Passage {
-    ahead: smallvec::IntoIter<[u32; 8]>,
-    tickets: Tickets,
+/// Sets up a [`RulesLayer`]. The rules name their own store, in a `[redis]` table.
+///
+/// ```
+/// # use tower_weir::rules::{Rules, RulesLayer};
+/// let rules: Rules = "[[concurrency]]\nname = 'all'\nlimit = 64".parse()?;
+/// let layer = RulesLayer::builder(&rules)
+///     .on_refusal(|rejection, request| eprintln!("{}: {rejection}", request.uri.path()))
+///     .build()?;
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[must_use]
+pub struct RulesLayerBuilder {
+    common: CommonBuilder<Parts>,
+    rules: Rules,
 }
 
-/// A passage that is held up at a gate.
-pub struct RulesWait(Arc<Compiled>, Passage, AnyWait);
+layer_builder!(RulesLayerBuilder);
 
-impl RulesLayer {
-    /// Goes on until a gate makes it wait, or all are passed.
-    fn advance(
-        &self,
-        rules: &Compiled,
-        passage: &mut Passage,
-        head: &mut Parts,
-    ) -> Result<Option<AnyWait>, Refusal> {
-        while let Some(gate) = passage.ahead.next() {
-            match rules.gates[gate as usize].enter(head) {
-                Entry::Now(ticket) => passage.tickets.all.push(ticket),
-                Entry::Refused(refusal) => self.turn_away(rules, passage, refusal, head)?,
-                Entry::Later(wait) => return Ok(Some(wait)),
-            }
-        }
-        Ok(None)
+impl RulesLayerBuilder {
+    /// Builds the layer.
+    ///
+    /// # Errors
+    /// Returns a [`ConfigError`] if the rules cannot work, or a setting is invalid.
+    pub fn build(self) -> Result<RulesLayer, ConfigError> {
+        let Self { mut common, rules } = self;
+        let (priority, shedder) = (common.options.priority.take(), common.options.shedder.take());
+        let core = common.build(|common| {
+            let state = RulesState {
+                current: ArcSwap::from_pointee(Compiled::new(&rules.0, None, &common.environment)?),
+                reloading: Default::default(),
+                reloads: 0.into(),
+                failed_reloads: 0.into(),
+                priority,
+                shedder,
+            };
+            // A reload may bring rules that use any setting.
+            Ok((RulesGate(state.into()), Uses::ALL))
+        });
+        core.map(RulesLayer)
     }
 
-    /// Refuses as the rule says, and gives back what earlier gates took. `Ok` if it degrades.
-    fn turn_away(
-        &self,
-        rules: &Compiled,
-        passage: &mut Passage,
-        mut refusal: Refusal,
-        head: &mut Parts,
-    ) -> Result<(), Refusal> {
-        let (name, is_limiting) =
-            (refusal.rejection.limit().to_lowercase(), refusal.rejection.reason().is_limiting());
-        let rule = rules
-            .refusing
-            .get(&name)
-            .or_else(|| rules.refusing.get(name.strip_suffix("-per-key")?));
-        if is_limiting && rule.is_some_and(|rule| rule.degrades) {
-            refusal.rejection.origin = Origin::Layer;
-            self.0.common.report(&refusal.rejection, head);
-            passage.tickets.is_degraded = true;
-            mark_degraded(self, head, refusal.rejection);
-            return Ok(());
-        }
-        std::mem::take(&mut passage.tickets).finish(outcome_of_refusal(&refusal.rejection));
-        refusal.rejection.add_jitter(rules.jitter);
-        refusal.answers =
-            rule.map(|rule| rule.answers.clone()).filter(|answers| !answers.is_default());
-        Err(refusal)
-    }
+    setters!(every_builder<Parts>);
+    setters!(classify);
+    setters!(http);
+    setters!(status);
 }
 
-impl Gate for RulesLayer {
-    type Head = Parts;
-    type Transport = Parts;
-    type Ticket = Tickets;
-    type Pass = Infallible;
-    type Wait = RulesWait;
-
-    fn common(&self) -> &Common<Parts> {
-        &self.0.common
-    }
-
-    /// That waits for `enter`, where the rules' exemptions and priorities are known.
-    fn shed(&self, _: &Parts) -> Option<Refusal> {
-        None
-    }
-
-    fn let_pass(&self, head: &mut Parts) {
-        self.0.state.current.load().let_pass(head);
-    }
-
-    fn enter(&self, head: &mut Parts, _: Option<Glance>) -> Entry<Tickets, RulesWait> {
-        let (rules, common) = (self.0.state.current.load(), &self.0.common);
-        if let Some(priority) = &common.options.priority {
-            head.extensions.insert(priority(head));
-        }
-        let gates = if common.is_exempt(head) { None } else { rules.route(head) };
-        if gates.is_none() {
-            rules.let_pass(head);
-        }
-        upgrade_permit(head);
-        if let Some(refusal) = common.shed_by(|| gates.is_some().then(|| priority(head))) {
-            return Entry::Refused(refusal);
-        }
-        let mut passage = Passage {
-            ahead: gates.unwrap_or_else(Matches::new).into_iter(),
-            tickets: Tickets::default(),
-        };
-        match self.advance(&rules, &mut passage, head) {
-            Ok(None) => Entry::Now(passage.tickets),
-            Ok(Some(wait)) => {
-                Entry::Later(RulesWait(arc_swap::Guard::into_inner(rules), passage, wait))
-            }
-            Err(refusal) => Entry::Refused(refusal),
-        }
-    }
-
-    async fn wait(
-        &self,
-        RulesWait(rules, mut passage, wait): RulesWait,
-        head: &mut Parts,
-    ) -> Result<Tickets, Refusal> {
-        let mut next = Some(wait);
-        while let Some(wait) = next {
-            match wait(head).await {
-                Ok(ticket) => passage.tickets.all.push(ticket),
-                Err(refusal) => self.turn_away(&rules, &mut passage, refusal, head)?,
-            }
-            next = self.advance(&rules, &mut passage, head)?;
-        }
-        Ok(passage.tickets)
-    }
-}
-
-opaque_debug!(RulesLayer, RulesWait);
+opaque_debug!(RulesLayer);

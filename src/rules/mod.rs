@@ -1,13 +1,16 @@
-//! Limits from a TOML file, as one layer that can be reloaded. `docs/rules.md` lists every key.
+//! Limits from a TOML file, as one layer that can be reloaded.
+//!
+//! [`guide::rules`](crate::guide::rules) lists every key.
 
 mod compile;
 mod file;
+mod gate;
 mod keys;
 mod layer;
 mod paths;
 mod schema;
-mod sequence;
+mod stage;
 mod values;
 
-pub use layer::RulesLayer;
-pub use schema::Rules;
+pub use file::Rules;
+pub use layer::{RulesLayer, RulesLayerBuilder};

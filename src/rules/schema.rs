@@ -7,14 +7,15 @@ use http::Method;
 use serde::{Deserialize, Serialize};
 
 use super::keys::Source;
-use super::paths::Pattern;
 use super::values::{List, Offset, Percent, Rate, Size, Text, Url, choice};
+use crate::http::pattern::Pattern;
+use crate::http::routes::Routes;
+use crate::priority::Priority;
 
-/// A set of limits as data. It derives serde, so it can sit inside an application's own
-/// configuration. `Display` writes it as TOML, as it was understood and without passwords.
+/// A whole file.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub struct Rules {
+pub(super) struct Document {
     #[serde(deserialize_with = "choice")]
     pub(super) headers: Option<Headers>,
     pub(super) retry_jitter: Option<Text<Duration>>,
@@ -52,6 +53,17 @@ choices! {
     Controller { Bbr, Gradient, Aimd }
 }
 
+impl From<Level> for Priority {
+    fn from(level: Level) -> Self {
+        match level {
+            Level::Low => Self::Low,
+            Level::Normal => Self::Normal,
+            Level::High => Self::High,
+            Level::Critical => Self::Critical,
+        }
+    }
+}
+
 /// A table in which an unknown key is a mistake.
 macro_rules! table {
     ($name:ident { $($(#[$attribute:meta])* $key:ident: $type:ty),+ $(,)? }) => {
@@ -72,6 +84,13 @@ macro_rules! picking {
             paths: List<Text<Pattern>>,
             $($keys)*
         });
+
+        impl $name {
+            pub(super) fn routes(&self) -> Routes {
+                let methods = self.methods.0.iter().map(|method| method.0.clone()).collect();
+                Routes { methods, paths: self.paths.0.iter().map(|path| path.0.clone()).collect() }
+            }
+        }
     };
 }
 
@@ -92,8 +111,9 @@ macro_rules! limit {
 
         impl $name {
             pub(super) fn head(&self) -> Head<'_> {
-                let Self { name, methods, paths, key, key_absent, status, grpc_code, degrade, fallback, .. } = self;
-                Head { name, methods, paths, key, key_absent, status: *status, grpc_code: *grpc_code, degrade: *degrade, fallback }
+                let Self { paths, key, key_absent, fallback, .. } = self;
+                let (status, grpc_code, degrade) = (self.status, self.grpc_code, self.degrade);
+                Head { paths, key, key_absent, status, grpc_code, degrade, fallback }
             }
         }
     };
@@ -101,8 +121,6 @@ macro_rules! limit {
 
 /// The keys that every kind of limit has.
 pub(super) struct Head<'a> {
-    pub(super) name: &'a str,
-    pub(super) methods: &'a List<Text<Method>>,
     pub(super) paths: &'a List<Text<Pattern>>,
     pub(super) key: &'a List<Text<Source>>,
     pub(super) key_absent: &'a Option<Text<Source>>,

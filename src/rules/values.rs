@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::de::{Error, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::http::pattern::Pattern;
 use crate::quota::Quota;
 
 /// A value that is read from text and written back in one spelling.
@@ -183,6 +184,12 @@ pub(super) enum Size {
     Adaptive,
 }
 
+impl Size {
+    pub(super) fn fixed(self) -> Option<u32> {
+        if let Self::Fixed(limit) = self { Some(limit) } else { None }
+    }
+}
+
 impl Spelled for Size {
     fn read(text: &str) -> Result<Self, String> {
         match text.to_lowercase().as_str() {
@@ -268,6 +275,16 @@ impl Spelled for http::Method {
 
     fn spell(&self) -> String {
         self.to_string()
+    }
+}
+
+impl Spelled for Pattern {
+    fn read(text: &str) -> Result<Self, String> {
+        Self::parse(text)
+    }
+
+    fn spell(&self) -> String {
+        self.text.clone()
     }
 }
 

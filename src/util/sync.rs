@@ -1,72 +1,28 @@
-//! Locks and atomics. Unit tests get loom's, which lets them try every interleaving.
-
-use std::task::Waker;
-
-pub(crate) use chosen::{Mutex, MutexGuard};
-use smallvec::SmallVec;
+//! Locks and atomics. Unit tests get loom's, so that they can try every interleaving.
 
 #[cfg(not(test))]
-mod chosen {
+use std::sync as chosen;
+use std::sync::PoisonError;
+use std::task::Waker;
 
-    use std::time::Duration;
-    use std::{hint, thread};
-
-    use spin::mutex::SpinMutex;
-    pub(crate) use spin::mutex::SpinMutexGuard as MutexGuard;
-
-    /// A lock for work that takes nanoseconds. Unlocking is a plain store, where the system's
-    /// mutex needs a second atomic operation that is a quarter of a whole decision. It is not
-    /// poisoned, as permits are returned while a handler's panic unwinds.
-    #[derive(Debug, Default)]
-    pub(crate) struct Mutex<T>(SpinMutex<T>);
-
-    impl<T> Mutex<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self(SpinMutex::new(value))
-        }
-
-        #[inline(always)]
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-            self.0.try_lock().unwrap_or_else(|| self.lock_contended())
-        }
-
-        /// Spins, then yields, then sleeps, so that a holder that was preempted gets to run.
-        #[cold]
-        fn lock_contended(&self) -> MutexGuard<'_, T> {
-            let mut attempt = 0_u32;
-            loop {
-                match attempt {
-                    ..7 => (0..1 << attempt).for_each(|_| hint::spin_loop()),
-                    7..24 => thread::yield_now(),
-                    _ => thread::sleep(Duration::from_micros(20)),
-                }
-                attempt = attempt.saturating_add(1);
-                if !self.0.is_locked()
-                    && let Some(guard) = self.0.try_lock()
-                {
-                    return guard;
-                }
-            }
-        }
-    }
-}
-
+pub(crate) use chosen::MutexGuard;
+pub(crate) use chosen::atomic::{AtomicU32 as ModelledU32, AtomicU64 as ModelledU64};
 #[cfg(test)]
-mod chosen {
-    pub(crate) use loom::sync::MutexGuard;
-    pub(crate) use loom::sync::atomic::AtomicU64;
+use loom::sync as chosen;
+use smallvec::SmallVec;
 
-    #[derive(Debug, Default)]
-    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+/// A mutex that ignores poisoning, because permits are returned while a handler's panic unwinds.
+#[derive(Debug, Default)]
+pub struct Mutex<T>(chosen::Mutex<T>);
 
-    impl<T> Mutex<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self(loom::sync::Mutex::new(value))
-        }
+impl<T> Mutex<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(chosen::Mutex::new(value))
+    }
 
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-            self.0.lock().unwrap()
-        }
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -6,14 +6,14 @@ use std::time::{Instant, SystemTime};
 use futures_util::future::join_all;
 use tower_weir::*;
 
-use crate::conformance::{ALGORITHMS, Store, conformance};
+use crate::conformance::{ALGORITHMS, NewStore, conformance};
 use crate::servers::*;
 use crate::support::*;
 
-async fn on_one_server(check: impl AsyncFn(Store<'_>)) {
+async fn on_one_server(check: impl AsyncFn(NewStore<'_>)) {
     let (server, namespaces) = (Server::start(), std::cell::Cell::new(0));
     let namespace = || namespaces.replace(namespaces.get() + 1).to_string();
-    check(&|builder| builder.store(patient(RedisStore::new(server.url(), &namespace())))).await;
+    check(&|| patient(RedisStore::new(server.url(), &namespace())).into()).await;
 }
 
 conformance!(on_one_server);
@@ -185,6 +185,7 @@ fn settings_that_cannot_work_and_secrets() {
             .to_string()
             .contains("would share counters")
     );
+    drop(first);
     assert!(
         builder()
             .store(store.tolerance(2.0))
@@ -222,7 +223,7 @@ fn on_manual_time<const N: usize>(
 ) -> (Budget, ManualClock) {
     let clock = ManualClock::new();
     clock.set(date("2027-01-01T00:00:00Z"));
-    let builder = limits.into_iter().fold(Budget::builder(), Builder::limit);
+    let builder = limits.into_iter().fold(Budget::builder(), BudgetBuilder::limit);
     (builder.clock(clock.clone()).store(server.node()).build().unwrap(), clock)
 }
 

@@ -9,7 +9,7 @@ use crate::faults::comes_back;
 use crate::servers::*;
 use crate::support::*;
 
-fn node(builder: Builder<ConcurrencyLimitLayer>, store: RedisStore) -> Router {
+fn node(builder: ConcurrencyLimitLayerBuilder, store: RedisStore) -> Router {
     handlers().layer(builder.store(store).build().unwrap())
 }
 
@@ -85,4 +85,31 @@ async fn in_an_outage_each_node_keeps_to_its_share_and_afterwards_redis_knows_ag
     server.restart();
     join_all(stores.iter().map(comes_back)).await;
     assert_eq!(open(&second, &["a"; 9]).await.len(), 4);
+}
+
+#[tokio::test]
+async fn a_key_is_the_same_to_the_layer_and_to_its_limiter() {
+    let server = Server::start();
+    let builder = ConcurrencyLimitLayer::builder(None).per_key(by_user(), 1);
+    let layer = builder.store(server.node()).build().unwrap();
+    let _held = layer.limiter().try_acquire("a").unwrap();
+    assert_eq!(statuses(&handlers().layer(layer), ["a", "b"].map(user)).await, [429, 200]);
+}
+
+#[tokio::test]
+async fn a_store_with_other_settings_is_still_the_same_node() {
+    let server = Server::start();
+    let (ours, theirs) = (server.node(), server.node());
+    let stores =
+        [ours.clone(), ours.clone().tiered(), ours.clone().timeout(secs(4)), theirs.clone()];
+    let named = |(name, store)| node(ConcurrencyLimitLayer::builder(1).name(name), store);
+    let nodes: Vec<_> = ["a", "b", "c", "d"].into_iter().zip(stores).map(named).collect();
+    for node in &nodes {
+        assert_eq!(status(node, get("/")).await, 200);
+    }
+    eventually("the nodes are counted", async || {
+        ours.snapshot().nodes > 1 && theirs.snapshot().nodes > 1
+    })
+    .await;
+    assert_eq!([ours.snapshot().nodes, theirs.snapshot().nodes], [2, 2]);
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use axum::Router;
 use tower_weir::*;
 
+use crate::conformance::{NewStore, conformance};
 use crate::exact::{api, shared};
 use crate::servers::*;
 use crate::support::*;
@@ -145,3 +146,14 @@ async fn what_a_node_does_not_use_goes_back_and_small_bursts_stay_exact() {
             .await;
     }
 }
+
+async fn tiered_store(check: impl AsyncFn(NewStore<'_>)) {
+    let (server, namespaces) = (Server::start(), std::cell::Cell::new(0));
+    let namespace = || namespaces.replace(namespaces.get() + 1).to_string();
+    check(&|| patient(RedisStore::new(server.url(), &namespace())).tiered().into()).await;
+}
+
+// Limits that wait stay exact. The rest of the suite asks for an exactness that leases give up.
+conformance!(tiered_store: waiters_are_served_in_order_at_their_turns
+    a_full_queue_refuses_and_a_waiter_that_leaves_frees_its_turn
+    a_waiter_that_leaves_has_paid_no_other_limit);

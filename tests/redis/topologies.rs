@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use futures_util::future::join_all;
 use tower_weir::*;
 
-use crate::conformance::{ALGORITHMS, Store, conformance};
+use crate::conformance::{ALGORITHMS, NewStore, conformance};
 use crate::exact::{api, shared};
 use crate::faults::comes_back;
 use crate::proxy::{Fault, Proxy};
@@ -17,10 +17,9 @@ const RIGHTS: &str =
     "~weir:* +select +eval +evalsha +time +type +exists +get +mget +set +del +expire +@sortedset";
 const CLUSTER_RIGHTS: &str = "+cluster|slots +asking +ping";
 
-async fn on_a_cluster(check: impl AsyncFn(Store<'_>)) {
+async fn on_a_cluster(check: impl AsyncFn(NewStore<'_>)) {
     let (cluster, namespaces) = (Cluster::start(), AtomicU32::new(0));
-    check(&|builder| builder.store(cluster.node(&namespaces.fetch_add(1, Relaxed).to_string())))
-        .await;
+    check(&|| cluster.node(&namespaces.fetch_add(1, Relaxed).to_string()).into()).await;
 }
 
 conformance!(on_a_cluster);

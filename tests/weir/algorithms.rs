@@ -4,11 +4,11 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use tower_weir::*;
 
-use crate::conformance::{ALGORITHMS, Store, conformance};
+use crate::conformance::{ALGORITHMS, NewStore, conformance};
 use crate::support::*;
 
-async fn in_memory(check: impl AsyncFn(Store<'_>)) {
-    check(&|builder| builder).await;
+async fn in_memory(check: impl AsyncFn(NewStore<'_>)) {
+    check(&Store::memory).await;
 }
 
 conformance!(in_memory);

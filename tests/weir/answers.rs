@@ -10,7 +10,7 @@ use tower_weir::*;
 
 use crate::support::*;
 
-fn api(quota: Quota) -> Builder<RateLimitLayer> {
+fn api(quota: Quota) -> RateLimitLayerBuilder {
     RateLimitLayer::builder().limit(Limit::new("api", quota))
 }
 
@@ -174,4 +174,29 @@ async fn a_rejection_converts_to_a_response_and_a_status() {
     let status = tonic::Status::from(rejection);
     assert_eq!(status.code(), tonic::Code::ResourceExhausted);
     assert_eq!(status.get_details_retry_info().unwrap().retry_delay, Some(secs(60)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_answer_can_be_anything_that_an_axum_handler_returns() {
+    let respond = |rejection: &Rejection, _: &_| {
+        (StatusCode::IM_A_TEAPOT, axum::Json(json!({ "by": rejection.limit() })))
+    };
+    let app = app(&api(Quota::per_minute(1)).respond_with(respond).build().unwrap());
+    assert_eq!(status(&app, get("/")).await, 200);
+    let response = send(&app, get("/")).await;
+    assert_eq!(response.status(), 418);
+    assert_eq!(
+        ["content-type", "retry-after"].map(|name| header(&response, name)),
+        ["application/json", "60"]
+    );
+    assert_eq!(text(response).await, r#"{"by":"api"}"#);
+}
+
+#[tokio::test]
+async fn a_rejection_made_by_hand_is_answered_like_any_other_and_its_name_stays_text() {
+    let response =
+        Rejection::new("a\"}\r\n", Reason::Banned).with_retry_after(secs(7)).into_response();
+    assert_eq!((response.status().as_u16(), &*header(&response, "retry-after")), (429, "7"));
+    let problem: Value = serde_json::from_str(&text(response).await).unwrap();
+    assert_eq!(problem["violated-policies"], json!(["a____"]));
 }

@@ -6,7 +6,6 @@ use axum::Router;
 use tokio::time::{advance, timeout};
 use tower_weir::*;
 
-use crate::config::assert_names;
 use crate::support::*;
 
 async fn answered(app: &Router, name: &str, status: &'static str, count: usize) -> Vec<u16> {
@@ -145,7 +144,6 @@ async fn its_thresholds_can_be_set() {
         (answered(&app, "a", "200", 1).await, state(&layer)),
         (vec![200], BreakerState::Closed)
     );
-    assert_names(builder().status(http::StatusCode::GONE).build(), "respond_with");
 }
 
 #[cfg(feature = "all")]

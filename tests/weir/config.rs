@@ -100,3 +100,40 @@ fn named_plans_need_a_key() {
     let error = RateLimitLayer::builder().limit(limit).build().unwrap_err();
     assert!(error.to_string().contains("give the limit a key"));
 }
+
+#[test]
+fn a_setting_that_would_do_nothing_is_an_error_that_names_it() {
+    fn setting<T: Debug>(built: Result<T, ConfigError>) -> String {
+        built.unwrap_err().setting().unwrap().into()
+    }
+    let (rate, permits) =
+        (|| RateLimitLayer::builder().limit(one("a")), || ConcurrencyLimitLayer::builder(1));
+    let (gone, busy) = (http::StatusCode::GONE, |_: &_, _: &_| http::Response::new("busy"));
+    for (given, expected) in [
+        (setting(rate().priority(priority_header).build()), "priority"),
+        (setting(rate().classify(Outcome::signal).build()), "classify"),
+        (setting(rate().status(gone).respond_with(busy).build()), "status"),
+        (setting(rate().status(gone).degrade().build()), "degrade"),
+        (setting(with(one("a").max_keys(5))), "max_keys"),
+        (setting(with(one("a").on_store_failure(StoreFailure::Allow))), "on_store_failure"),
+        (setting(with(one("a").paths([""; 0]))), "paths"),
+        (setting(permits().priority(priority_header).build()), "priority"),
+        (setting(permits().classify(Outcome::signal).build()), "classify"),
+        (setting(permits().ignore_scheduling_delay().build()), "ignore_scheduling_delay"),
+        (setting(permits().on_store_failure(StoreFailure::Allow).build()), "on_store_failure"),
+        (setting(permits().status(gone).build().unwrap().blocking()), "blocking"),
+        (setting(CircuitBreakerLayer::builder().priority(priority_header).build()), "priority"),
+    ] {
+        assert_eq!(given, expected);
+    }
+}
+
+#[test]
+#[should_panic(expected = "status has no effect on an outbound layer")]
+fn an_outbound_layer_takes_no_status() {
+    let _ = ConcurrencyLimitLayer::builder(1)
+        .status(http::StatusCode::GONE)
+        .build()
+        .unwrap()
+        .outbound();
+}

@@ -1,7 +1,9 @@
 //! What every store must do. Times are whole microseconds, which is what Redis keeps.
 
+use std::collections::VecDeque;
 use std::time::{Duration, SystemTime};
 
+use tokio::task::JoinHandle;
 use tower_weir::Algorithm::*;
 use tower_weir::*;
 
@@ -10,8 +12,8 @@ use crate::support::*;
 pub(crate) const ALGORITHMS: [Algorithm; 5] =
     [TokenBucket, FixedWindow, AnchoredWindow, SlidingLog, SlidingWindow];
 
-/// Puts the limits of a builder on the store under test, with no state from earlier calls.
-pub(crate) type Store<'a> = &'a dyn Fn(Builder<Budget<Call>>) -> Builder<Budget<Call>>;
+/// Gives the store under test, with no state from earlier calls.
+pub(crate) type NewStore<'a> = &'a dyn Fn() -> Store;
 
 /// What plans and priorities read.
 #[derive(Clone, Copy, Default)]
@@ -29,15 +31,17 @@ struct Subject {
 }
 
 impl Subject {
-    fn of<const N: usize>(store: Store<'_>, limits: [Limit<Call>; N]) -> Self {
-        let (clock, start) = (ManualClock::new(), date("2027-01-01T10:00:00Z"));
-        clock.set(start);
-        let builder = limits.into_iter().fold(Budget::builder_for(), Builder::limit);
-        let builder = builder.clock(clock.clone()).priority(|call: &Call| call.priority);
-        Self { budget: store(builder).build().unwrap(), clock, start }
+    fn of<const N: usize>(store: NewStore<'_>, limits: [Limit<Call>; N]) -> Self {
+        Self::built(store, limits.into_iter().fold(Budget::builder_for(), BudgetBuilder::limit))
     }
 
-    fn new(store: Store<'_>, quota: Quota) -> Self {
+    fn built(store: NewStore<'_>, builder: BudgetBuilder<Call>) -> Self {
+        let (clock, start) = (ManualClock::new(), date("2027-01-01T10:00:00Z"));
+        clock.set(start);
+        Self { budget: builder.clock(clock.clone()).store(store()).build().unwrap(), clock, start }
+    }
+
+    fn new(store: NewStore<'_>, quota: Quota) -> Self {
         Self::of(store, [Limit::new("a", quota)])
     }
 
@@ -92,7 +96,7 @@ impl Subject {
 }
 
 /// The figures are those of golang/time's and nginx's own tests.
-pub(crate) async fn token_bucket_tables(store: Store<'_>) {
+pub(crate) async fn token_bucket_tables(store: NewStore<'_>) {
     let ten = |burst| Subject::new(store, Quota::per_second(10).burst(burst));
     let (y, n) = (true, false);
     ten(1)
@@ -125,7 +129,7 @@ pub(crate) async fn token_bucket_tables(store: Store<'_>) {
     Subject::new(store, Quota::per_second(0)).follows(&[(0, 1, n), (5_000, 0, n)]).await;
 }
 
-pub(crate) async fn window_and_log_tables(store: Store<'_>) {
+pub(crate) async fn window_and_log_tables(store: NewStore<'_>) {
     let of = |quota: Quota, algorithm| Subject::new(store, quota.algorithm(algorithm));
     let fixed = of(Quota::per_minute(3), FixedWindow);
     assert_eq!([fixed.at(secs(59)).drain().await, fixed.at(secs(60)).drain().await], [3, 3]);
@@ -151,7 +155,7 @@ pub(crate) async fn window_and_log_tables(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn calendar_windows(store: Store<'_>) {
+pub(crate) async fn calendar_windows(store: NewStore<'_>) {
     let (day, month) = (Quota::per_day(1), Quota::per_month(1));
     for (quota, now, renews) in [
         (day, "2027-03-05T23:59:59Z", "2027-03-06T00:00:00Z"),
@@ -223,7 +227,7 @@ impl Model {
     }
 }
 
-pub(crate) async fn agrees_with_the_model(store: Store<'_>) {
+pub(crate) async fn agrees_with_the_model(store: NewStore<'_>) {
     for seed in 0..75 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let algorithm = ALGORITHMS[seed as usize % 5];
@@ -270,7 +274,7 @@ pub(crate) async fn agrees_with_the_model(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn a_sliding_window_gives_most_of_its_quota(store: Store<'_>) {
+pub(crate) async fn a_sliding_window_gives_most_of_its_quota(store: NewStore<'_>) {
     for (slots, step) in [(10, 70), (10, 1_300), (3, 170)] {
         let subject =
             Subject::new(store, Quota::new(50, secs(10)).algorithm(SlidingWindow).slots(slots));
@@ -283,7 +287,7 @@ pub(crate) async fn a_sliding_window_gives_most_of_its_quota(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn stacked_limits_are_all_or_nothing(store: Store<'_>) {
+pub(crate) async fn stacked_limits_are_all_or_nothing(store: NewStore<'_>) {
     for algorithm in ALGORITHMS {
         let minute = Limit::new("a", Quota::per_minute(10).algorithm(algorithm));
         let subject = Subject::of(
@@ -300,7 +304,7 @@ pub(crate) async fn stacked_limits_are_all_or_nothing(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn settling_and_refunds(store: Store<'_>) {
+pub(crate) async fn settling_and_refunds(store: NewStore<'_>) {
     for algorithm in ALGORITHMS {
         let subject = Subject::new(store, Quota::per_minute(100).algorithm(algorithm));
         subject.reserve(40).await.unwrap().settle(10);
@@ -322,7 +326,7 @@ pub(crate) async fn settling_and_refunds(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn a_change_of_quota_keeps_what_was_spent(store: Store<'_>) {
+pub(crate) async fn a_change_of_quota_keeps_what_was_spent(store: NewStore<'_>) {
     for (old, new) in ALGORITHMS.into_iter().flat_map(|old| ALGORITHMS.map(|new| (old, new))) {
         let (free, pro) =
             (Quota::per_minute(6).algorithm(old), Quota::per_minute(60).algorithm(new));
@@ -347,7 +351,7 @@ pub(crate) async fn a_change_of_quota_keeps_what_was_spent(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn usage_can_be_set_and_reset(store: Store<'_>) {
+pub(crate) async fn usage_can_be_set_and_reset(store: NewStore<'_>) {
     for algorithm in ALGORITHMS {
         let subject = Subject::new(store, Quota::per_hour(20).algorithm(algorithm));
         subject.handle().set_used("key", 17).await.unwrap();
@@ -358,7 +362,7 @@ pub(crate) async fn usage_can_be_set_and_reset(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn a_ban_lasts_its_time_and_no_longer(store: Store<'_>) {
+pub(crate) async fn a_ban_lasts_its_time_and_no_longer(store: NewStore<'_>) {
     for algorithm in ALGORITHMS {
         let subject = Subject::of(
             store,
@@ -375,12 +379,14 @@ pub(crate) async fn a_ban_lasts_its_time_and_no_longer(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn shares_are_kept_for_higher_priorities(store: Store<'_>) {
+pub(crate) async fn shares_are_kept_for_higher_priorities(store: NewStore<'_>) {
     for algorithm in ALGORITHMS {
         let limit = Limit::new("a", Quota::per_hour(30).algorithm(algorithm)).ban(secs(60));
-        let subject = Subject::of(
+        let subject = Subject::built(
             store,
-            [limit.keep_for(Priority::Normal, 0.2).keep_for(Priority::Critical, 0.1)],
+            Budget::builder_for()
+                .limit(limit.keep_for(Priority::Normal, 0.2).keep_for(Priority::Critical, 0.1))
+                .priority(|call: &Call| call.priority),
         );
         for (priority, passing) in [
             (Priority::Low, 21),
@@ -397,10 +403,91 @@ pub(crate) async fn shares_are_kept_for_higher_priorities(store: Store<'_>) {
     }
 }
 
-pub(crate) async fn a_shadow_limit_changes_nothing(store: Store<'_>) {
+pub(crate) async fn a_shadow_limit_changes_nothing(store: NewStore<'_>) {
     let shadow = Limit::new("a", Quota::per_hour(2)).shadow();
     let subject = Subject::of(store, [shadow, Limit::new("b", Quota::per_hour(5))]);
     assert_eq!((subject.drain().await, subject.left().await), (5, 0));
+}
+
+impl Subject {
+    /// Starts a request, and returns once it has its place in the queue of `limit`.
+    async fn enqueue(&self, limit: &str) -> JoinHandle<Result<Reservation, Rejection>> {
+        let (budget, handle) = (self.budget.clone(), self.budget.handle(limit).unwrap());
+        let before = handle.waiting();
+        let waiter =
+            tokio::spawn(async move { budget.reserve_for(&Call::default(), "key", 1).await });
+        eventually("it waits", async || handle.waiting() > before).await;
+        // A store answers in order, so the request has been told its turn once this is back.
+        self.left().await;
+        waiter
+    }
+}
+
+pub(crate) async fn waiters_are_served_in_order_at_their_turns(store: NewStore<'_>) {
+    for algorithm in ALGORITHMS {
+        let subject =
+            Subject::new(store, Quota::new(2, secs(10)).algorithm(algorithm).max_wait(secs(21)));
+        assert!(subject.passes(2).await);
+        let turns = if algorithm == TokenBucket { [5, 10, 15, 20] } else { [10, 10, 20, 20] };
+        let mut waiters = VecDeque::new();
+        for turn in turns {
+            waiters.push_back((turn, subject.enqueue("a").await));
+        }
+        assert_eq!(
+            subject.reserve(1).await.unwrap_err().reason(),
+            Reason::RateLimited,
+            "{algorithm:?}"
+        );
+        for second in 1..=20 {
+            subject.at(secs(second));
+            while waiters.front().is_some_and(|(turn, _)| *turn == second) {
+                let served = waiters.pop_front().unwrap().1.await.unwrap().unwrap();
+                assert_eq!(served.decision().waited(), secs(second), "{algorithm:?}");
+            }
+            subject.left().await;
+            tokio::task::yield_now().await;
+            assert!(waiters.iter().all(|(_, waiter)| !waiter.is_finished()), "{algorithm:?}");
+        }
+        assert_eq!((subject.handle().waiting(), subject.left().await), (0, 0), "{algorithm:?}");
+    }
+}
+
+pub(crate) async fn a_full_queue_refuses_and_a_waiter_that_leaves_frees_its_turn(
+    store: NewStore<'_>,
+) {
+    for algorithm in ALGORITHMS {
+        let quota = Quota::new(1, secs(10)).algorithm(algorithm).max_wait(secs(60)).queue(1);
+        let subject = Subject::new(store, quota);
+        assert!(subject.passes(1).await);
+        let leaver = subject.enqueue("a").await;
+        assert_eq!(
+            subject.reserve(1).await.unwrap_err().reason(),
+            Reason::QueueFull,
+            "{algorithm:?}"
+        );
+        leaver.abort();
+        assert!(leaver.await.unwrap_err().is_cancelled());
+
+        let next = subject.enqueue("a").await;
+        subject.at(secs(10));
+        eventually("it has the freed turn", async || next.is_finished()).await;
+        assert!(next.await.unwrap().is_ok(), "{algorithm:?}");
+    }
+}
+
+pub(crate) async fn a_waiter_that_leaves_has_paid_no_other_limit(store: NewStore<'_>) {
+    for algorithm in ALGORITHMS {
+        let hourly = Limit::new("a", Quota::per_hour(5).algorithm(algorithm));
+        let subject =
+            Subject::of(store, [hourly, Limit::new("b", Quota::per_second(1).paced(secs(9)))]);
+        assert!(subject.passes(1).await);
+        let (stayer, leaver) = (subject.enqueue("b").await, subject.enqueue("b").await);
+        leaver.abort();
+        assert!(leaver.await.unwrap_err().is_cancelled());
+        subject.at(secs(1));
+        assert!(stayer.await.unwrap().is_ok());
+        assert_eq!(subject.left().await, 3, "{algorithm:?}");
+    }
 }
 
 /// Makes each check a test. `$run` is an async function that is given the check.
@@ -411,7 +498,9 @@ macro_rules! conformance {
             stacked_limits_are_all_or_nothing settling_and_refunds
             a_change_of_quota_keeps_what_was_spent usage_can_be_set_and_reset
             a_ban_lasts_its_time_and_no_longer shares_are_kept_for_higher_priorities
-            a_shadow_limit_changes_nothing);
+            a_shadow_limit_changes_nothing waiters_are_served_in_order_at_their_turns
+            a_full_queue_refuses_and_a_waiter_that_leaves_frees_its_turn
+            a_waiter_that_leaves_has_paid_no_other_limit);
     };
     ($run:path: $($check:ident)+) => {$(
         #[tokio::test]

@@ -101,3 +101,21 @@ async fn a_layer_degrades_while_its_fallback_is_off() {
     let app = telling().layer(layer.fallback(handlers()).while_firing(&Alert::new()));
     assert_eq!(three_at_once(app).await, ["full", "full", "too_many_in_flight"]);
 }
+
+#[tokio::test]
+async fn a_degraded_call_to_an_upstream_still_has_its_meter() {
+    let limit = Limit::new("tokens", Quota::per_hour(1)).metered();
+    let layer = RateLimitLayer::builder().limit(limit).degrade().build().unwrap().outbound();
+    let client = layer.layer(service_fn(async |request: http::Request<_>| {
+        let (meter, degraded) =
+            (request.extensions().get::<Meter>(), request.extensions().get::<Degraded>());
+        Ok::<_, BoxError>(http::Response::new(format!(
+            "{} {}",
+            meter.is_some(),
+            degraded.is_some()
+        )))
+    }));
+    for expected in ["true false", "true true"] {
+        assert_eq!(text(client.clone().oneshot(get("/")).await.unwrap()).await, expected);
+    }
+}

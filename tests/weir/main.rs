@@ -12,6 +12,7 @@ mod fallback;
 mod heap;
 mod hosts;
 mod keys;
+mod layout;
 mod memory;
 mod monitoring;
 mod neighbours;

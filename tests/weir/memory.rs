@@ -57,6 +57,31 @@ fn a_key_takes_no_more_than_the_manual_says() {
     }
 }
 
+#[tokio::test]
+async fn plans_bans_and_a_changed_quota_cost_a_key_little_more() {
+    const KEYS: u64 = 200_000;
+    let hourly = Quota::per_hour;
+    let plans = Plans::lookup(move |key: &u64| Some(hourly(2 + key % 20))).otherwise(hourly(1));
+    let banning = Limit::new("a", hourly(1)).ban(secs(900));
+    for (case, limit) in
+        [Limit::new("a", plans), banning, Limit::new("a", hourly(5))].into_iter().enumerate()
+    {
+        let budget = Budget::builder_for().limit(limit).clock(ManualClock::new()).build().unwrap();
+        let before = heap::bytes();
+        for round in 0..2 {
+            for key in 0..KEYS {
+                let is_banned = budget.reserve_for(&key, &key, 1).await.is_err();
+                assert_eq!(is_banned, case == 1 && round == 1);
+            }
+            if case == 2 {
+                budget.handle("a").unwrap().set_quota(hourly(7)).unwrap();
+            }
+        }
+        let each = (heap::bytes() - before) as u64 / KEYS;
+        assert!(each <= 40, "case {case}: {each} bytes");
+    }
+}
+
 #[test]
 fn a_flood_stays_under_the_cap_and_frees_no_throttled_key() {
     // With a quota of 1, every key of the flood is exhausted too.

@@ -64,7 +64,7 @@ async fn gauges_and_waits() {
     assert_eq!((waits.count(), waits.quantile(0.5), waits.quantile(1.0)), (2, ms(50), ms(100)));
 }
 
-fn refusing_named_users() -> Builder<RateLimitLayer> {
+fn refusing_named_users() -> RateLimitLayerBuilder {
     RateLimitLayer::builder()
         .limit(Limit::new("closed", Quota::per_second(0)).by(by_user().or_skip()))
 }

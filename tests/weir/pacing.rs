@@ -119,6 +119,18 @@ async fn a_waiter_that_is_never_polled_blocks_no_one_and_is_refunded() {
     assert_eq!(timed(&service, [get("/")]).await, served([2_995]));
     drop(neglected);
     assert_eq!(layer.handle("default").unwrap().waiting(), 0);
+
+    let layer = RateLimitLayer::new(
+        Quota::new(2, secs(10)).algorithm(Algorithm::SlidingLog).max_wait(secs(30)),
+    );
+    let mut service = layer.layer(handlers());
+    assert_eq!(passing(&service, 2, || get("/")).await, 2);
+    let neglected = service.call(get("/"));
+    assert_eq!(status(&service, get("/")).await, 200);
+    // The waiter behind it has paid for it, so as not to pass it.
+    assert_eq!(remaining(&layer, "default", &()).await, 0);
+    drop(neglected);
+    assert_eq!(remaining(&layer, "default", &()).await, 1);
 }
 
 #[tokio::test(start_paused = true)]

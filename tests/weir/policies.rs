@@ -217,3 +217,14 @@ async fn a_lone_unlimited_quota_keeps_and_says_nothing() {
     assert!(!send(&app(&layer), user("a")).await.headers().contains_key("ratelimit"));
     assert_eq!(layer.snapshot().limits[0].keys_held, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_can_be_for_some_paths_and_methods_however_they_are_spelled() {
+    let limit =
+        Limit::new("a", Quota::per_hour(1)).paths(["/users/{id}"]).methods([http::Method::GET]);
+    let app = app(&layer_of([limit]));
+    let post = http::Request::post("/users/1").body(Default::default()).unwrap();
+    let requests =
+        ["/users/1", "/users", "/users/2", "//x/../%55sers/3/"].map(get).into_iter().chain([post]);
+    assert_eq!(statuses(&app, requests).await, [200, 200, 429, 429, 200]);
+}

@@ -57,7 +57,13 @@ async fn a_standing_run_queue_is_shed_lowest_priority_first() {
 async fn the_run_queue_sheds_only_the_layers_that_watch_it() {
     let adaptive = || ConcurrencyLimitLayer::builder(None).adaptive();
     let pressure = |text| rules::RulesLayer::new(&crate::rules::rules(text)).unwrap();
-    let (client, from_rules) = (adaptive().build().unwrap(), pressure("[pressure]"));
+    let (client, from_rules) = (
+        adaptive().build().unwrap(),
+        // A rule that has the name of a signal does not answer for it.
+        pressure(
+            "[pressure]\n[[rate]]\nname = 'scheduling-delay'\nquota = 'unlimited'\ndegrade = true",
+        ),
+    );
     let patient = pressure("[pressure]\nmax_delay = '1m'\nmax_cpu = '100%'");
     let deaf = adaptive().ignore_scheduling_delay().build().unwrap();
     let app =
@@ -66,10 +72,10 @@ async fn the_run_queue_sheds_only_the_layers_that_watch_it() {
             client.clone().outbound(),
         ));
     let start = Instant::now();
-    while from_rules.snapshot().refused < 50 {
+    while crowd(&app, secs(1)).await[0] < 0.1 {
         assert!(start.elapsed() < secs(30), "nothing was shed");
-        crowd(&app, secs(1)).await;
     }
+    assert!(from_rules.snapshot().refused > 0);
     assert_eq!(
         [client.snapshot(), deaf.snapshot(), patient.snapshot()].map(|seen| seen.refused),
         [0; 3]
@@ -79,8 +85,14 @@ async fn the_run_queue_sheds_only_the_layers_that_watch_it() {
 #[tokio::test]
 async fn one_stall_sheds_nothing() {
     let app = blocking().layer(ConcurrencyLimitLayer::adaptive());
-    let paths = ["/400"].into_iter().chain(["/0"; 50]);
-    assert!(timed(&app, paths.map(get)).await.iter().all(|(status, _)| *status == 200));
+    // The first request of each round sends a probe, which waits behind the stall. The others
+    // come while the probe is overdue, and would be shed if the first stall had counted as overload.
+    for stall in ["/400", "/50"] {
+        let requests = [stall].into_iter().chain(["/0"; 50]).map(get);
+        assert_eq!(statuses(&app, requests).await, [200; 51]);
+        // This lets the probe arrive, late.
+        tokio::time::sleep(ms(2)).await;
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -26,7 +26,7 @@ fn request(spec: &str) -> Request<Body> {
     user(&spec[..1]).with("x-delay", "100").with("x-priority", priority)
 }
 
-fn queue(total: u32, per_key: u32, length: usize) -> Builder<ConcurrencyLimitLayer> {
+fn queue(total: u32, per_key: u32, length: usize) -> ConcurrencyLimitLayerBuilder {
     ConcurrencyLimitLayer::builder(total)
         .per_key(by_user(), per_key)
         .queue(length, secs(1))
@@ -34,7 +34,7 @@ fn queue(total: u32, per_key: u32, length: usize) -> Builder<ConcurrencyLimitLay
 }
 
 /// When each request ends, in tenths of a second; 0 if it was refused.
-async fn ends(builder: Builder<ConcurrencyLimitLayer>, specs: &str) -> Vec<u128> {
+async fn ends(builder: ConcurrencyLimitLayerBuilder, specs: &str) -> Vec<u128> {
     let answers =
         timed(&handlers().layer(builder.build().unwrap()), specs.split(' ').map(request)).await;
     answers.into_iter().map(|(status, time)| if status == 200 { time / 100 } else { 0 }).collect()

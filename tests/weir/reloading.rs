@@ -126,3 +126,79 @@ async fn a_watched_file_may_be_rewritten_renamed_over_or_relinked() {
     becomes(4, (3, 3)).await;
     watching.abort();
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_edit_elsewhere_does_not_open_an_adaptive_limit_to_its_queue() {
+    let adaptive = "[[concurrency]]\nname = 'db'\nlimit = 'adaptive'\ncontroller = 'aimd'\n\
+        queue = { length = 999, max_wait = '9m' }\n";
+    let layer = RulesLayer::new(&rules(&(hourly(9_000) + adaptive))).unwrap();
+    let app = handlers().layer(layer.clone());
+    let _requests: Vec<_> =
+        (0..500).map(|_| started(send(&app, get("/").with("x-delay", "9000")))).collect();
+    let state =
+        || layer.snapshot().limit("db").map(|db| (db.limit, db.in_flight, db.waiting)).unwrap();
+    let before = state();
+    assert!(before.2 > 100, "{before:?}");
+    layer.reload(&rules(&(hourly(9_001) + adaptive))).unwrap();
+    assert_eq!(state(), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adaptive_rate_keeps_what_it_has_learnt() {
+    let adaptive = |count| {
+        rules(&format!("[[rate]]\nname = 'api'\nquota = '{count}/s'\nadaptive_floor = 100"))
+    };
+    let layer = RulesLayer::new(&adaptive(5_000)).unwrap();
+    let app = handlers().layer(layer.clone());
+    passing(&app, 100, || get("/").with("x-status", "503").with("x-delay", "10")).await;
+    assert_eq!(layer.snapshot().limits[0].limit, Some(100));
+    layer.reload(&adaptive(4_000)).unwrap();
+    assert_eq!(layer.snapshot().limits[0].limit, Some(100));
+}
+
+#[tokio::test(start_paused = true)]
+async fn max_keys_can_be_raised_and_lowered() {
+    let capped = |keys| rules(&format!("{}key = 'header:x-user'\nmax_keys = {keys}", hourly(2)));
+    let layer = RulesLayer::new(&capped(1_000)).unwrap();
+    let (app, held) = (handlers().layer(layer.clone()), || layer.snapshot().limits[0].keys_held);
+    let visit = async |users: std::ops::Range<u32>| {
+        statuses(&app, users.map(|n| user(&n.to_string()))).await
+    };
+    assert_eq!(passing(&app, 3, || user("spent")).await, 2);
+    visit(0..3_000).await;
+    assert!(held() <= 1_000);
+
+    layer.reload(&capped(2_000_000)).unwrap();
+    visit(3_000..23_000).await;
+    assert!(held() > 20_000);
+    assert_eq!(status(&app, user("spent")).await, 429);
+
+    layer.reload(&capped(1_000)).unwrap();
+    visit(23_000..43_000).await;
+    assert!(held() <= 1_000, "{}", held());
+    assert_eq!(status(&app, user("spent")).await, 429);
+}
+
+#[tokio::test(start_paused = true)]
+async fn metrics_go_on_counting_through_an_edit_and_forget_a_rule_that_is_gone() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let breaker = |open_for| {
+        rules(&format!("[[breaker]]\nname = 'b'\nmin_calls = 1\nopen_for = '{open_for}'"))
+    };
+    let layer = RulesLayer::builder(&breaker("1h")).metrics("api").build().unwrap();
+    let app = handlers().layer(layer.clone());
+    let shows = async |lines: [&str; 2]| {
+        sleep(secs(1)).await;
+        let page = recorder.handle().render();
+        assert!(lines.iter().all(|line| page.lines().any(|given| given == *line)), "{page}");
+    };
+    let refused = r#"weir_refused_total{layer="api",limit="b",reason="breaker_open"} 150"#;
+
+    passing(&app, 101, || get("/").with("x-status", "500")).await;
+    layer.reload(&breaker("2h")).unwrap();
+    passing(&app, 51, || get("/").with("x-status", "500")).await;
+    shows([refused, r#"weir_breaker_open{layer="api",limit="b"} 1"#]).await;
+    layer.reload(&rules(&hourly(1))).unwrap();
+    shows([refused, r#"weir_breaker_open{layer="api",limit="b"} 0"#]).await;
+}

@@ -85,7 +85,10 @@ fn a_mistake_names_its_line_its_key_and_the_fix() {
             rate("quota = '1/s'\npaths = ['/a/*']"),
             "rules:4: `paths`: \"/a/*\" is not a path pattern",
         ),
-        (rate("quota = '1/s'\nkey = 'param:id'"), "rules:4: `key`: the key param:id needs {id}"),
+        (
+            rate("quota = '1/s'\nkey = 'param:id'"),
+            "rules:4: `key`: limit \"api\": the key param:id needs {id}",
+        ),
         (
             rate("quota = '1/s'\nmethods = []"),
             "rules:4: `methods`: an empty list could mean all or none",
@@ -94,7 +97,7 @@ fn a_mistake_names_its_line_its_key_and_the_fix() {
         (rate(""), "rules:1: `[[rate]]`: missing field `quota`"),
         (
             rate("quota = '1/s'\n[[concurrency]]\nname = 'API'\nlimit = 1"),
-            "rules:5: `name`: another rule has this name",
+            "rules:5: `name`: limit \"API\": another rule has this name",
         ),
         (
             rate("quota = '1/s'\n[client_ip]\ntrusted_proxies = ['lan']"),
@@ -359,4 +362,27 @@ async fn adaptive_rules_take_their_controller_and_floor() {
     let failing = repeat_with(|| get("/").with("x-status", "503").with("x-delay", "10"));
     statuses(&handlers().layer(layer.clone()), failing.take(100)).await;
     assert_eq!(limits()[0], Some(50));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_answers_only_for_itself_whatever_its_name() {
+    let app = behind(
+        "[[rate]]\nname = 'api-per-key'\nquota = '99/s'\ndegrade = true\n\
+        [[concurrency]]\nname = 'api'\nkey = 'method'\nlimit = 1\nstatus = 503",
+    );
+    let answers = timed(&app, [(); 2].map(|()| get("/").with("x-delay", "10"))).await;
+    assert_eq!(answers, [(200, 10), (503, 0)]);
+}
+
+#[test]
+fn an_error_has_its_limit_and_its_key_as_fields() {
+    for (keys, limit, setting) in [
+        ("quota = '9/s'\nadaptive_floor = 10", Some("api"), "adaptive_floor"),
+        ("quota = '9/s'\nutc_offset = '+01:00'", Some("api"), "utc_offset"),
+        ("quota = '9/s'\nban = 'long'", None, "ban"),
+    ] {
+        let error = rate(keys).parse::<Rules>().unwrap_err();
+        assert_eq!((error.limit(), error.setting()), (limit, Some(setting)));
+        assert!(error.to_string().starts_with(&format!("rules:4: `{setting}`: ")), "{error}");
+    }
 }

@@ -34,7 +34,11 @@ pub(crate) fn manual(quota: Quota) -> (RateLimiter, ManualClock) {
 }
 
 pub(crate) fn layer_of<const N: usize>(limits: [Limit; N]) -> RateLimitLayer {
-    limits.into_iter().fold(RateLimitLayer::builder(), Builder::limit).build().unwrap()
+    limits
+        .into_iter()
+        .fold(RateLimitLayer::builder(), RateLimitLayerBuilder::limit)
+        .build()
+        .unwrap()
 }
 
 /// Answers 200, or the status in the `x-status` header, after the milliseconds in `x-delay`.

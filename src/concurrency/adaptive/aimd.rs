@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::controller::{Controller, MAX_LIMIT, Sample, Signal};
+use super::controller::{Controller, MAX_LIMIT, Sample};
+use crate::outcome::Signal;
 
 const BACKOFF: f64 = 0.9;
 
@@ -10,6 +11,12 @@ const BACKOFF: f64 = 0.9;
 ///
 /// From 20, the limit doubles each round trip until the first error. Then it gains 1 each round
 /// trip, and an error takes a tenth off.
+///
+/// ```
+/// # use tower_weir::*;
+/// let layer = ConcurrencyLimitLayer::builder(None).controller(adaptive::Aimd::default).build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Debug)]
 pub struct Aimd {
     limit: f64,

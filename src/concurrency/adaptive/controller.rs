@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-/// What a request's outcome says about the service's load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Signal {
-    /// It was served. Its latency counts.
-    Served,
-    /// It failed or timed out in a way that load can cause.
-    Overload,
-    /// It says nothing.
-    Ignore,
-}
+use crate::outcome::Signal;
 
 /// One admitted request, at its response's head or when it was cancelled.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tower_weir::adaptive::*;
+/// let mut controller = Aimd::default();
+/// let (admitted_at, latency) = (Duration::ZERO, Duration::from_millis(20));
+/// controller.on_sample(Sample::new(admitted_at, latency, Signal::Overload, 19));
+/// assert_eq!(controller.limit(), 18);
+/// ```
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Sample {
     /// When it was admitted, as given to [`Controller::on_admit`].
     pub admitted_at: Duration,
@@ -27,7 +27,33 @@ pub struct Sample {
     pub in_flight: u32,
 }
 
+impl Sample {
+    /// Creates a sample, to test a controller with.
+    pub fn new(admitted_at: Duration, latency: Duration, signal: Signal, in_flight: u32) -> Self {
+        Self { admitted_at, latency, signal, in_flight }
+    }
+}
+
 /// Finds a concurrency limit. Times count from when the controller was made, and never go back.
+///
+/// ```
+/// # use tower_weir::{*, adaptive::*};
+/// /// Halves the limit on each sign of overload, and otherwise adds one.
+/// struct Cautious(u32);
+///
+/// impl Controller for Cautious {
+///     fn limit(&self) -> u32 {
+///         self.0
+///     }
+///
+///     fn on_sample(&mut self, sample: Sample) {
+///         self.0 = if sample.signal == Signal::Overload { self.0 / 2 } else { (self.0 + 1).min(500) };
+///     }
+/// }
+///
+/// let layer = ConcurrencyLimitLayer::builder(None).controller(|| Cautious(10)).build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
 pub trait Controller: Send + 'static {
     /// How many may be in flight; `u32::MAX` for no limit. Read after every event.
     fn limit(&self) -> u32;

@@ -14,6 +14,12 @@ const ROUNDS_TO_A_PROBE: u32 = 30;
 
 /// Scales the limit by the ratio of the unloaded latency to the recent one. It always has a limit,
 /// starting from 20, and settles where latency is a little over 1.5 times the unloaded one.
+///
+/// ```
+/// # use tower_weir::*;
+/// let layer = ConcurrencyLimitLayer::builder(None).controller(adaptive::Gradient::default).build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Debug)]
 pub struct Gradient {
     limit: f64,

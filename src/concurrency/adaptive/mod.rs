@@ -12,5 +12,7 @@ pub(crate) mod round;
 
 pub use aimd::Aimd;
 pub use bbr::controller::Bbr;
-pub use controller::{Controller, Sample, Signal};
+pub use controller::{Controller, Sample};
 pub use gradient::Gradient;
+
+pub use crate::outcome::Signal;

@@ -3,8 +3,9 @@
 //! Following admissions, and not whatever happens to finish, has two uses. Slow requests are not
 //! under-counted, and nothing admitted under an earlier limit is put down to the present one.
 
-use super::controller::{Sample, Signal};
+use super::controller::Sample;
 use super::latency::Latency;
+use crate::outcome::Signal;
 
 /// This share is not waited for, and counts with the age that it has reached.
 const STRAGGLERS: f64 = 0.05;

@@ -1,56 +1,12 @@
-//! The arithmetic of counting. It is told the time, which never goes back, and does no I/O.
+//! A counter of any algorithm.
 
 use super::bucket::Bucket;
+use super::count::Count;
 use super::log::Log;
 use super::window::Window;
 use crate::quota::{Rate, Shape};
+use crate::time::Timestamp;
 
-/// Spending stops counting here, far above any quota, so that debts cannot overflow.
-pub(crate) const MAX_SPENT: u64 = 1 << 60;
-
-/// One key's spending under one algorithm.
-pub(crate) trait Count {
-    /// The first time from `now` on at which `cost` fits. A cost above the capacity is a whole
-    /// queue's, taken in instalments.
-    fn earliest(&self, rate: &Rate, now: u64, cost: u64) -> u64;
-
-    #[inline(always)]
-    fn fits(&self, rate: &Rate, now: u64, cost: u64) -> bool {
-        self.earliest(rate, now, cost) <= now
-    }
-
-    /// Spends `cost`, into debt if it does not fit.
-    fn charge(&mut self, rate: &Rate, now: u64, cost: u64);
-
-    /// Gives back `amount` of a charge. `lapses_at` is what [`Count::fresh_at`] said right
-    /// after that charge: what has lapsed by itself is not given back a second time.
-    fn refund(&mut self, rate: &Rate, now: u64, amount: u64, lapses_at: u64);
-
-    /// What is spent, rounded up.
-    fn spent(&self, rate: &Rate, now: u64) -> u64;
-
-    /// The first time from `now` on at which nothing is spent.
-    fn fresh_at(&self, rate: &Rate, now: u64) -> u64;
-
-    #[inline(always)]
-    fn standing(&self, rate: &Rate, now: u64) -> QuotaStatus {
-        let remaining = rate.capacity.saturating_sub(self.spent(rate, now));
-        let fresh_at = self.fresh_at(rate, now);
-        let renews_at = if remaining > 0 { fresh_at } else { self.earliest(rate, now, 1) };
-        QuotaStatus { remaining, fresh_at, renews_at }
-    }
-}
-
-/// Where a key stands.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct QuotaStatus {
-    pub(crate) remaining: u64,
-    pub(crate) fresh_at: u64,
-    /// What to tell clients: `fresh_at`, or with nothing left, when the next request fits.
-    pub(crate) renews_at: u64,
-}
-
-/// Any of the algorithms.
 #[derive(Clone, Debug)]
 pub(crate) enum Counter {
     Bucket(Bucket),
@@ -70,51 +26,57 @@ macro_rules! each {
 
 impl Count for Counter {
     #[inline]
-    fn earliest(&self, rate: &Rate, now: u64, cost: u64) -> u64 {
+    fn earliest(&self, rate: &Rate, now: Timestamp, cost: u64) -> Timestamp {
         each!(self, counter => counter.earliest(rate, now, cost))
     }
 
     #[inline]
-    fn charge(&mut self, rate: &Rate, now: u64, cost: u64) {
+    fn charge(&mut self, rate: &Rate, now: Timestamp, cost: u64) {
         each!(self, counter => counter.charge(rate, now, cost));
     }
 
-    fn refund(&mut self, rate: &Rate, now: u64, amount: u64, lapses_at: u64) {
+    fn refund(&mut self, rate: &Rate, now: Timestamp, amount: u64, lapses_at: Timestamp) {
         each!(self, counter => counter.refund(rate, now, amount, lapses_at));
     }
 
     #[inline]
-    fn spent(&self, rate: &Rate, now: u64) -> u64 {
+    fn spent(&self, rate: &Rate, now: Timestamp) -> u64 {
         each!(self, counter => counter.spent(rate, now))
     }
 
     #[inline]
-    fn fresh_at(&self, rate: &Rate, now: u64) -> u64 {
+    fn fresh_at(&self, rate: &Rate, now: Timestamp) -> Timestamp {
         each!(self, counter => counter.fresh_at(rate, now))
     }
 }
 
 impl Counter {
+    #[inline]
     pub(crate) fn new(rate: &Rate) -> Self {
-        Self::from_bits(rate, 0)
+        match rate.shape {
+            Shape::Bucket => Self::Bucket(Bucket::default()),
+            Shape::Window(_) => Self::Window(Window::default()),
+            Shape::Log { .. } => Self::Log(Log::default()),
+        }
     }
 
-    /// A counter that is fresh at `time`. Until then `spent` counts, or for a bucket what that implies.
-    pub(crate) fn spent_until(rate: &Rate, spent: u64, time: u64) -> Self {
+    /// Creates a counter that has spent `spent` until `fresh_at`, and nothing from then on. A
+    /// bucket refills evenly, so for it `fresh_at` alone says what is spent.
+    pub(crate) fn spent_until(rate: &Rate, spent: u64, fresh_at: Timestamp) -> Self {
         match rate.shape {
-            Shape::Bucket => Self::Bucket(Bucket::full_at(rate, time)),
-            Shape::Window(_) => Self::Window(Window::spent_until(spent, time)),
+            Shape::Bucket => Self::Bucket(Bucket::full_at(rate, fresh_at)),
+            Shape::Window(_) => Self::Window(Window { ends_at: fresh_at, spent }),
             Shape::Log { .. } => {
                 let mut log = Log::default();
-                log.charge(rate, time.saturating_sub(rate.period), spent);
+                log.charge(rate, fresh_at - rate.period, spent);
                 Self::Log(log)
             }
         }
     }
 
-    /// Carries what was spent under `old` over to `new`. Returns what a smaller bucket could
-    /// not hold without locking the key out for longer than `new` implies.
-    pub(crate) fn convert(&mut self, old: &Rate, new: &Rate, now: u64) -> u64 {
+    /// Carries what was spent under `old` over to `new`. Returns the part that did not fit: a
+    /// smaller bucket takes no more than its capacity, so that the key is not locked out for long.
+    pub(crate) fn convert(&mut self, old: &Rate, new: &Rate, now: Timestamp) -> u64 {
         let spent = self.spent(old, now);
         match (&mut *self, new.shape) {
             (Self::Bucket(bucket), Shape::Bucket) => bucket.convert(old, new, now),
@@ -129,30 +91,11 @@ impl Counter {
     }
 
     #[inline]
-    pub(crate) fn is_fresh(&self, rate: &Rate, now: u64) -> bool {
+    pub(crate) fn is_fresh(&self, rate: &Rate, now: Timestamp) -> bool {
         match self {
             // Sweeps ask this of every key, so it avoids the division in `fresh_at`.
             Self::Bucket(bucket) => bucket.missing(rate, now) == 0,
             other => other.fresh_at(rate, now) == now,
-        }
-    }
-
-    /// The state as a number, for a store that keeps small states inline. Zero is a fresh one.
-    #[inline]
-    pub(crate) fn to_bits(&self) -> Option<u128> {
-        match self {
-            Self::Bucket(bucket) => Some(bucket.0),
-            Self::Window(window) => Some(window.to_bits()),
-            Self::Log(log) => log.is_empty().then_some(0),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn from_bits(rate: &Rate, bits: u128) -> Self {
-        match rate.shape {
-            Shape::Bucket => Self::Bucket(Bucket(bits)),
-            Shape::Window(_) => Self::Window(Window::from_bits(bits)),
-            Shape::Log { .. } => Self::Log(Log::default()),
         }
     }
 }

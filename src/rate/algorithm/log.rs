@@ -5,39 +5,36 @@
 
 use std::collections::VecDeque;
 
-use super::counter::{Count, MAX_SPENT};
-use crate::quota::{Rate, Shape};
+use super::count::{Count, MAX_SPENT};
+use crate::quota::Rate;
+use crate::time::Timestamp;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Log {
-    /// Apart from the others, as most keys have no other and most charges touch no other.
+    /// It is kept apart from the older hits, because most keys have none and most charges touch none.
     newest: Option<Hit>,
     older: VecDeque<Hit>,
     /// The running total before the first hit.
     dropped: u64,
-    slot_ends_at: u64,
+    slot_ends_at: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Hit {
-    at: u64,
-    /// The cost of this hit and all before it, wrapping. Any run's cost is one subtraction.
+    at: Timestamp,
+    /// The cost of this hit and all before it. It wraps, and the cost of any run of hits is a difference.
     total: u64,
 }
 
-fn slot(rate: &Rate) -> u64 {
-    if let Shape::Log { slot } = rate.shape { slot } else { 0 }
-}
-
 impl Log {
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.newest.is_none()
     }
 
-    /// Hits keep their times; those that have lapsed must not come back under a longer period.
-    pub(super) fn convert(&mut self, old: &Rate, now: u64) {
+    /// Hits keep their times. Those that have lapsed are dropped, or a longer period would count them again.
+    pub(super) fn convert(&mut self, old: &Rate, now: Timestamp) {
         self.drop_lapsed(old, now);
-        self.slot_ends_at = 0;
+        self.slot_ends_at = Timestamp::EPOCH;
     }
 
     #[inline(always)]
@@ -45,7 +42,7 @@ impl Log {
         self.older.get(index).copied().or(self.newest.filter(|_| index == self.older.len()))
     }
 
-    /// For how many hits from the oldest on `holds` is true.
+    /// Counts the hits, from the oldest on, for which `holds` is true.
     #[inline(always)]
     fn leading(&self, holds: impl Fn(&Hit) -> bool) -> usize {
         if !self.hit(0).is_some_and(|oldest| holds(&oldest)) {
@@ -58,7 +55,7 @@ impl Log {
     }
 
     #[inline(always)]
-    fn lapsed(&self, rate: &Rate, now: u64) -> usize {
+    fn lapsed(&self, rate: &Rate, now: Timestamp) -> usize {
         self.leading(|hit| hit.at + rate.period <= now)
     }
 
@@ -73,7 +70,7 @@ impl Log {
     }
 
     #[inline(always)]
-    fn drop_lapsed(&mut self, rate: &Rate, now: u64) {
+    fn drop_lapsed(&mut self, rate: &Rate, now: Timestamp) {
         let lapsed = self.lapsed(rate, now);
         if lapsed > 0 {
             self.dropped = self.total_before(lapsed);
@@ -85,8 +82,8 @@ impl Log {
         }
     }
 
-    /// When `excess` has lapsed, counting from the running total `start`.
-    fn lapse_of(&self, rate: &Rate, now: u64, start: u64, excess: u64) -> u64 {
+    /// When hits that cost `excess` will have lapsed, counting from the running total `start`.
+    fn lapse_of(&self, rate: &Rate, now: Timestamp, start: u64, excess: u64) -> Timestamp {
         let before = start.wrapping_sub(self.dropped);
         let index = self.leading(|hit| hit.total.wrapping_sub(self.dropped) < before + excess);
         self.hit(index).map_or(now, |hit| hit.at) + rate.period
@@ -95,7 +92,7 @@ impl Log {
 
 impl Count for Log {
     #[inline(always)]
-    fn earliest(&self, rate: &Rate, now: u64, cost: u64) -> u64 {
+    fn earliest(&self, rate: &Rate, now: Timestamp, cost: u64) -> Timestamp {
         let start = self.total_before(self.lapsed(rate, now));
         let spent = self.total().wrapping_sub(start);
         if spent.saturating_add(cost) <= rate.count {
@@ -108,11 +105,11 @@ impl Count for Log {
             0 => now,
             excess => self.lapse_of(rate, now, start, excess),
         };
-        first.saturating_add(rounds.saturating_mul(rate.period))
+        first + rate.period * rounds
     }
 
     #[inline(always)]
-    fn charge(&mut self, rate: &Rate, now: u64, cost: u64) {
+    fn charge(&mut self, rate: &Rate, now: Timestamp, cost: u64) {
         self.drop_lapsed(rate, now);
         let cost = cost.min(MAX_SPENT - self.total().wrapping_sub(self.dropped));
         if cost == 0 {
@@ -125,32 +122,32 @@ impl Count for Log {
             }
             _ => {
                 self.older.extend(self.newest.replace(Hit { at: now, total }));
-                self.slot_ends_at = now + slot(rate);
+                self.slot_ends_at = now + rate.slot();
             }
         }
     }
 
-    fn refund(&mut self, rate: &Rate, now: u64, amount: u64, lapses_at: u64) {
-        let charged_at = lapses_at.saturating_sub(rate.period);
+    fn refund(&mut self, rate: &Rate, now: Timestamp, amount: u64, lapses_at: Timestamp) {
+        let charged_at = lapses_at - rate.period;
         let index = self.leading(|hit| hit.at < charged_at);
-        let hit = self.hit(index).filter(|hit| hit.at - charged_at <= slot(rate));
+        let hit = self.hit(index).filter(|hit| hit.at - charged_at <= rate.slot());
         let Some(hit) = hit.filter(|_| now < lapses_at) else { return };
         let cost = hit.total.wrapping_sub(self.total_before(index));
         for later in self.older.range_mut(index..).chain(&mut self.newest) {
             later.total = later.total.wrapping_sub(amount.min(cost));
         }
         if amount >= cost && self.older.remove(index).is_none() {
-            (self.newest, self.slot_ends_at) = (self.older.pop_back(), 0);
+            (self.newest, self.slot_ends_at) = (self.older.pop_back(), Timestamp::EPOCH);
         }
     }
 
     #[inline(always)]
-    fn spent(&self, rate: &Rate, now: u64) -> u64 {
+    fn spent(&self, rate: &Rate, now: Timestamp) -> u64 {
         self.total().wrapping_sub(self.total_before(self.lapsed(rate, now)))
     }
 
     #[inline(always)]
-    fn fresh_at(&self, rate: &Rate, now: u64) -> u64 {
+    fn fresh_at(&self, rate: &Rate, now: Timestamp) -> Timestamp {
         self.newest.map_or(now, |hit| now.max(hit.at + rate.period))
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod bucket;
 pub(crate) mod calendar;
+pub(crate) mod count;
 pub(crate) mod counter;
 pub(crate) mod log;
 pub(crate) mod window;

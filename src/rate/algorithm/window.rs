@@ -4,44 +4,30 @@
 //! ends with its window.
 
 use super::calendar::next_billing_day;
-use super::counter::{Count, MAX_SPENT};
-use crate::clock::{FOREVER, SECOND};
+use super::count::{Count, MAX_SPENT};
 use crate::quota::{Alignment, Rate, Shape};
+use crate::time::{Span, Timestamp};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Window {
-    ends_at: u64,
-    spent: u64,
+    pub(crate) ends_at: Timestamp,
+    pub(crate) spent: u64,
 }
 
 impl Window {
-    pub(super) fn spent_until(spent: u64, ends_at: u64) -> Self {
-        Self { ends_at, spent }
-    }
-
     /// Moves what is spent into the window that `new` has at this time.
-    pub(super) fn convert(&mut self, new: &Rate, now: u64) {
+    pub(super) fn convert(&mut self, new: &Rate, now: Timestamp) {
         if now < self.ends_at {
             let end = end_of_window(new, now);
-            let anchored = new.shape == Shape::Window(Alignment::FirstRequest);
-            self.ends_at = if anchored { end.min(self.ends_at) } else { end };
+            let is_anchored = new.shape == Shape::Window(Alignment::FirstRequest);
+            self.ends_at = if is_anchored { end.min(self.ends_at) } else { end };
         }
-    }
-
-    #[inline]
-    pub(crate) fn to_bits(self) -> u128 {
-        u128::from(self.spent) << 64 | u128::from(self.ends_at)
-    }
-
-    #[inline]
-    pub(crate) fn from_bits(bits: u128) -> Self {
-        Self { ends_at: bits as u64, spent: (bits >> 64) as u64 }
     }
 }
 
 impl Count for Window {
     #[inline]
-    fn earliest(&self, rate: &Rate, now: u64, cost: u64) -> u64 {
+    fn earliest(&self, rate: &Rate, now: Timestamp, cost: u64) -> Timestamp {
         let spent = self.spent(rate, now);
         if spent.saturating_add(cost) <= rate.count {
             return now;
@@ -49,54 +35,52 @@ impl Count for Window {
         let ends_at = if now < self.ends_at { self.ends_at } else { end_of_window(rate, now) };
         let left_over = cost - rate.count.saturating_sub(spent);
         let whole_windows = left_over.saturating_sub(1) / rate.count;
-        ends_at.saturating_add(whole_windows.saturating_mul(rate.period))
+        ends_at + rate.period * whole_windows
     }
 
     #[inline]
-    fn charge(&mut self, rate: &Rate, now: u64, cost: u64) {
+    fn charge(&mut self, rate: &Rate, now: Timestamp, cost: u64) {
         if now >= self.ends_at && cost > 0 {
             *self = Self { ends_at: end_of_window(rate, now), spent: 0 };
         }
         self.spent = self.spent.saturating_add(cost).min(MAX_SPENT);
     }
 
-    fn refund(&mut self, _: &Rate, _: u64, amount: u64, lapses_at: u64) {
+    fn refund(&mut self, _: &Rate, _: Timestamp, amount: u64, lapses_at: Timestamp) {
         if lapses_at == self.ends_at {
             self.spent = self.spent.saturating_sub(amount);
         }
-        // A window with nothing in it was never opened.
+        // An anchored window opens at its first charge, so one with no charge left is not open.
         if self.spent == 0 {
-            self.ends_at = 0;
+            *self = Self::default();
         }
     }
 
     #[inline]
-    fn spent(&self, _: &Rate, now: u64) -> u64 {
+    fn spent(&self, _: &Rate, now: Timestamp) -> u64 {
         if now < self.ends_at { self.spent } else { 0 }
     }
 
     #[inline]
-    fn fresh_at(&self, _: &Rate, now: u64) -> u64 {
+    fn fresh_at(&self, _: &Rate, now: Timestamp) -> Timestamp {
         self.ends_at.max(now)
     }
 }
 
-fn end_of_window(rate: &Rate, now: u64) -> u64 {
+fn end_of_window(rate: &Rate, now: Timestamp) -> Timestamp {
+    const DAY: i64 = 86_400;
     match rate.shape {
         Shape::Window(Alignment::Clock { offset }) => {
-            let local = i128::from(now) + i128::from(offset) * 60 * i128::from(SECOND);
-            now + rate.period - local.rem_euclid(rate.period.into()) as u64
+            let offset = i128::from(offset) * i128::from(Span::secs(60).as_nanos());
+            let local = i128::from(now.unix_nanos()) + offset;
+            let elapsed = local.rem_euclid(rate.period.as_nanos().into());
+            now + (rate.period - Span::nanos(elapsed as u64))
         }
         Shape::Window(Alignment::Month { offset, day }) => {
-            end_of_month(now, i64::from(offset) * 60, day)
+            let offset = i64::from(offset) * 60;
+            let today = ((now.since_epoch() / Span::SECOND) as i64 + offset).div_euclid(DAY);
+            Timestamp::EPOCH + Span::secs((next_billing_day(today, day) * DAY - offset) as u64)
         }
         _ => now + rate.period,
     }
-}
-
-fn end_of_month(now: u64, offset_seconds: i64, billing_day: u8) -> u64 {
-    const DAY: i64 = 86_400;
-    let today = ((now / SECOND) as i64 + offset_seconds).div_euclid(DAY);
-    let seconds = next_billing_day(today, billing_day) * DAY - offset_seconds;
-    (seconds as u64).saturating_mul(SECOND).min(FOREVER)
 }

@@ -1,145 +1,226 @@
-//! A key's usage in 16 bytes: inline if it is a small counter under the limit's own quota.
+//! A key's state in 16 bytes, for any quota. Only a state that does not fit is boxed.
+
+use std::mem;
 
 use super::key_state::KeyState;
-use crate::quota::{Rate, Shape};
+use super::packing::{
+    pack_banned, pack_counter, pack_window, unpack_banned, unpack_counter, unpack_window,
+};
+use crate::quota::{QuotaStatus, Rate, Shape};
 use crate::rate::algorithm::bucket::Bucket;
-use crate::rate::algorithm::counter::{Count, Counter, QuotaStatus};
-use crate::rate::algorithm::window::Window;
+use crate::rate::algorithm::count::Count;
+use crate::time::Timestamp;
+use crate::util::table::eviction::{EvictionPolicy, EvictionRank};
+use crate::util::table::slots::Slots;
 
+/// A state is boxed if it has a log, a queue, spending that a smaller quota could not hold, or
+/// numbers too large for its bits.
 #[derive(Debug)]
 pub(super) enum Cell {
-    /// The bits of a counter under the `home` rate that every method is given.
-    Inline {
-        high: u32,
-        low: u64,
+    /// `rate` is an index into the shard's [`Rates`].
+    Plain {
+        rate: u8,
+        bits: Bits,
+    },
+    /// The same for a key that is banned.
+    Banned {
+        rate: u8,
+        bits: Bits,
     },
     Boxed(Box<KeyState>),
 }
 
 const _: () = assert!(size_of::<Cell>() <= 16);
 
+/// A number of [`Bits::WIDTH`] bits. Its parts are placed so that a cell has no padding.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C, packed(2))]
+pub(super) struct Bits {
+    high: u16,
+    middle: u32,
+    low: u64,
+}
+
+impl Bits {
+    const WIDTH: u32 = 112;
+
+    #[inline(always)]
+    fn new(number: u128) -> Option<Self> {
+        let (high, middle, low) = ((number >> 96) as u16, (number >> 64) as u32, number as u64);
+        (number >> Self::WIDTH == 0).then_some(Self { high, middle, low })
+    }
+
+    #[inline(always)]
+    fn get(self) -> u128 {
+        u128::from(self.high) << 96 | u128::from(self.middle) << 64 | u128::from(self.low)
+    }
+}
+
 impl Default for Cell {
     fn default() -> Self {
-        Self::Inline { high: 0, low: 0 }
+        Self::Plain { rate: 0, bits: Bits::default() }
     }
 }
 
-#[inline]
-fn join(high: u32, low: u64) -> u128 {
-    u128::from(high) << 64 | u128::from(low)
-}
+/// The rates that the cells of one shard are under.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Rates(Box<[Rate]>);
 
-#[inline]
-fn split(bits: u128) -> Option<(u32, u64)> {
-    Some((u32::try_from(bits >> 64).ok()?, bits as u64))
-}
-
-#[inline(always)]
-fn charge_if_it_fits(
-    counter: &mut impl Count,
-    rate: &Rate,
-    now: u64,
-    cost: u64,
-) -> Option<QuotaStatus> {
-    if !counter.fits(rate, now, cost) {
-        return None;
+impl Rates {
+    /// Finds or adds `rate`. Returns `None` if all 256 indices are taken.
+    #[inline]
+    fn index_of(&mut self, rate: &Rate) -> Option<u8> {
+        let known = self.0.iter().position(|known| known == rate);
+        let index = u8::try_from(known.unwrap_or(self.0.len())).ok()?;
+        if known.is_none() {
+            self.0 = [&self.0[..], &[*rate]].concat().into();
+        }
+        Some(index)
     }
-    counter.charge(rate, now, cost);
-    Some(counter.standing(rate, now))
+
+    #[inline(always)]
+    fn get(&self, index: u8) -> &Rate {
+        &self.0[usize::from(index)]
+    }
+}
+
+impl EvictionPolicy for Rates {
+    type Value = Cell;
+
+    fn rank(&self, cell: &Cell, now: Timestamp) -> EvictionRank {
+        cell.read(self, |state| state.eviction_rank(now))
+    }
+
+    #[inline]
+    fn is_expired(&self, cell: &Cell, now: Timestamp) -> bool {
+        cell.read(self, |state| state.is_expired(now))
+    }
+
+    fn compact(&mut self, cells: &mut Slots<Cell>) {
+        if self.0.len() == 1 && cells.len() > 0 {
+            return;
+        }
+        let (old, mut new_indices) = (mem::take(self), [None; 256]);
+        for slot in cells.iter_mut() {
+            if let Cell::Plain { rate, .. } | Cell::Banned { rate, .. } = &mut slot.value {
+                let new_index = &mut new_indices[usize::from(*rate)];
+                *new_index = new_index.or_else(|| self.index_of(old.get(*rate)));
+                *rate = new_index.expect("there are no more rates than before");
+            }
+        }
+    }
+
+    fn adopt(&mut self, cell: &mut Cell, previous: &Self, now: Timestamp) {
+        if !matches!(cell, Cell::Boxed(_)) {
+            *cell = Cell::new(cell.read(previous, KeyState::without_queue), self, now);
+        }
+    }
 }
 
 impl Cell {
     #[inline]
-    pub(super) fn new(usage: KeyState, home: &Rate, now: u64) -> Self {
-        Self::inline(&usage, home, now).unwrap_or_else(|| Self::Boxed(Box::new(usage)))
+    pub(super) fn new(state: KeyState, rates: &mut Rates, now: Timestamp) -> Self {
+        Self::packed(&state, rates, now).unwrap_or_else(|| Self::Boxed(Box::new(state)))
     }
 
     #[inline]
-    fn inline(usage: &KeyState, home: &Rate, now: u64) -> Option<Self> {
-        let (high, low) = split(usage.counter.to_bits()?)?;
-        (usage.rate == *home && usage.is_plain(now)).then_some(Self::Inline { high, low })
+    fn packed(state: &KeyState, rates: &mut Rates, now: Timestamp) -> Option<Self> {
+        if state.has_extras(now) {
+            None
+        } else if now < state.banned_until {
+            let bits = Bits::new(pack_banned(&state.counter, &state.rate, state.banned_until)?)?;
+            Some(Self::Banned { rate: rates.index_of(&state.rate)?, bits })
+        } else {
+            let bits = Bits::new(pack_counter(&state.counter)?)?;
+            Some(Self::Plain { rate: rates.index_of(&state.rate)?, bits })
+        }
     }
 
+    /// `None` if the state is boxed.
     #[inline]
-    pub(super) fn read<T>(&self, home: &Rate, read: impl FnOnce(&KeyState) -> T) -> T {
+    fn unpacked(&self, rates: &Rates) -> Option<KeyState> {
         match *self {
-            Self::Inline { high, low } => {
-                read(&KeyState::new(*home, Counter::from_bits(home, join(high, low))))
+            Self::Plain { rate, bits } => {
+                let rate = rates.get(rate);
+                Some(KeyState::new(*rate, unpack_counter(bits.get(), rate)))
             }
-            Self::Boxed(ref usage) => read(usage),
+            Self::Banned { rate, bits } => {
+                let (counter, banned_until) = unpack_banned(bits.get(), rates.get(rate));
+                let mut state = KeyState::new(*rates.get(rate), counter);
+                state.banned_until = banned_until;
+                Some(state)
+            }
+            Self::Boxed(_) => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn read<T>(&self, rates: &Rates, read: impl FnOnce(&KeyState) -> T) -> T {
+        match self {
+            Self::Boxed(state) => read(state),
+            packed => read(&packed.unpacked(rates).expect("it is not boxed")),
         }
     }
 
     #[inline]
     pub(super) fn edit<T>(
         &mut self,
-        home: &Rate,
-        now: u64,
+        rates: &mut Rates,
+        now: Timestamp,
         edit: impl FnOnce(&mut KeyState) -> T,
     ) -> T {
-        let mut unpacked = None;
-        let usage = match self {
-            Self::Inline { high, low } => {
-                unpacked.insert(KeyState::new(*home, Counter::from_bits(home, join(*high, *low))))
+        if let Self::Boxed(state) = self {
+            let result = edit(state);
+            if let Some(packed) = Self::packed(state, rates, now) {
+                *self = packed;
             }
-            Self::Boxed(usage) => usage,
-        };
-        let result = edit(usage);
-        if let Some(inline) = Self::inline(usage, home, now) {
-            *self = inline;
-        } else if let Some(usage) = unpacked {
-            *self = Self::Boxed(Box::new(usage));
+            return result;
         }
+        let mut state = self.unpacked(rates).expect("it is not boxed");
+        let result = edit(&mut state);
+        *self = Self::new(state, rates, now);
         result
     }
 
-    /// Charges in place, in the common case that only the counter has a say and `cost` fits.
-    /// `None` changes nothing and leaves the decision to [`KeyState::judge`].
-    #[inline(always)]
-    pub(super) fn try_charge(&mut self, home: &Rate, now: u64, cost: u64) -> Option<QuotaStatus> {
-        match self {
-            Self::Inline { high, low } => {
-                let (standing, bits) = match home.shape {
-                    Shape::Bucket => {
-                        let mut bucket = Bucket(join(*high, *low));
-                        (charge_if_it_fits(&mut bucket, home, now, cost)?, bucket.0)
-                    }
-                    Shape::Window(_) => {
-                        let mut window = Window::from_bits(join(*high, *low));
-                        (charge_if_it_fits(&mut window, home, now, cost)?, window.to_bits())
-                    }
-                    Shape::Log { .. } => return None,
-                };
-                (*high, *low) = split(bits)?;
-                Some(standing)
-            }
-            Self::Boxed(usage) => Self::try_charge_boxed(usage, home, now, cost),
-        }
-    }
-
-    /// What [`Cell::try_charge`] would make of an inline cell.
+    /// What the cell would become, if only its counter has a say and `cost` fits under `wanted`.
+    /// This is the usual case, and it saves unpacking a whole [`KeyState`].
     #[inline(always)]
     pub(super) fn if_charged(
         &self,
-        home: &Rate,
-        now: u64,
+        rates: &Rates,
+        wanted: &Rate,
+        now: Timestamp,
         cost: u64,
     ) -> Option<(Self, QuotaStatus)> {
-        let Self::Inline { high, low } = *self else { return None };
-        let mut copy = Self::Inline { high, low };
-        copy.try_charge(home, now, cost).map(|standing| (copy, standing))
-    }
-
-    fn try_charge_boxed(
-        usage: &mut KeyState,
-        home: &Rate,
-        now: u64,
-        cost: u64,
-    ) -> Option<QuotaStatus> {
-        let plain = usage.rate == *home && usage.is_plain(now);
-        match &mut usage.counter {
-            Counter::Log(log) if plain => charge_if_it_fits(log, home, now, cost),
-            _ => None,
+        #[inline(always)]
+        fn charged<C: Count>(
+            mut counter: C,
+            rate: &Rate,
+            now: Timestamp,
+            cost: u64,
+        ) -> Option<(C, QuotaStatus)> {
+            if !counter.fits(rate, now, cost) {
+                return None;
+            }
+            counter.charge(rate, now, cost);
+            let status = counter.status(rate, now);
+            Some((counter, status))
         }
+
+        let Self::Plain { rate, bits } = *self else { return None };
+        let (number, status) = match wanted.shape {
+            _ if rates.get(rate) != wanted => return None,
+            Shape::Bucket => {
+                let (bucket, status) =
+                    charged(Bucket { full_at_tick: bits.get() }, wanted, now, cost)?;
+                (bucket.full_at_tick, status)
+            }
+            Shape::Window(_) => {
+                let (window, status) = charged(unpack_window(bits.get()), wanted, now, cost)?;
+                (pack_window(window), status)
+            }
+            Shape::Log { .. } => return None,
+        };
+        Some((Self::Plain { rate, bits: Bits::new(number)? }, status))
     }
 }

@@ -2,5 +2,7 @@
 
 pub(crate) mod cell;
 pub(crate) mod key_state;
+pub(crate) mod packing;
 pub(crate) mod queue;
+pub(crate) mod set;
 pub(crate) mod store;

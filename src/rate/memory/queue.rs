@@ -1,22 +1,20 @@
 //! The requests that wait for one key, first in, first out.
 //!
-//! Nothing is charged until a waiter's turn comes, so one that leaves has nothing to give back
-//! and those behind it move up. Whichever waiter is awake serves all whose turn has come: one
+//! Nothing is charged until a waiter's turn comes. So one that leaves has nothing to give back,
+//! and those behind it move up. Whichever waiter is awake serves all whose turn has come, so one
 //! that is never polled does not block the rest.
 
 use std::task::Waker;
 
-use crate::clock::MILLISECOND;
-use crate::quota::{Rate, Shape};
-use crate::rate::algorithm::counter::{Count, Counter, QuotaStatus};
+use crate::clock::TIMER_SLACK;
+use crate::quota::{QuotaStatus, Rate, Shape};
+use crate::rate::algorithm::count::Count;
+use crate::rate::algorithm::counter::Counter;
+use crate::time::{Span, Timestamp};
 use crate::util::list::{List, NodeId, Nodes};
 use crate::util::sync::Wakeups;
 
-/// Timers fire a millisecond or two late. A turn this overdue is still charged at its own time,
-/// so that lateness does not slow the pace. After a longer stall the pace starts anew.
-pub(crate) const TIMER_SLACK: u64 = 5 * MILLISECOND;
-
-/// Bounds the time under the lock when a window opens. The next waiter carries on.
+/// This bounds the time under the lock when a window opens. The next waiter carries on.
 const MAX_SERVED_AT_ONCE: usize = 64;
 
 #[derive(Debug, Default)]
@@ -30,9 +28,17 @@ pub(super) struct WaitQueue {
 #[derive(Debug)]
 pub(super) struct Waiter {
     pub(super) cost: u64,
-    arrived: u64,
+    arrived: Timestamp,
     waker: Option<Waker>,
+    /// It is set once the waiter has been charged.
     pub(super) served: Option<QuotaStatus>,
+}
+
+/// The first waiter's turn.
+pub(super) struct Turn {
+    pub(super) at: Timestamp,
+    /// The time as of which it would be charged, which makes up for a late timer.
+    charged_as_of: Timestamp,
 }
 
 impl WaitQueue {
@@ -45,11 +51,11 @@ impl WaitQueue {
     }
 
     /// Whether every waiter has left, the served ones too.
-    pub(super) fn is_deserted(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.waiters.is_empty()
     }
 
-    pub(super) fn join(&mut self, cost: u64, arrived: u64) -> NodeId {
+    pub(super) fn join(&mut self, cost: u64, arrived: Timestamp) -> NodeId {
         let id = self.waiters.insert(Waiter { cost, arrived, waker: None, served: None });
         self.waiters.push_back(&mut self.unserved, id);
         self.owed += cost;
@@ -57,7 +63,7 @@ impl WaitQueue {
     }
 
     pub(super) fn leave(&mut self, id: NodeId, wakeups: &mut Wakeups) -> Waiter {
-        if self.waiters[id].served.is_none() {
+        if !self.is_served(id) {
             let was_first = self.is_first(id);
             self.unlink(id);
             if was_first {
@@ -91,17 +97,17 @@ impl WaitQueue {
         }
     }
 
-    /// The first waiter's turn, and the time as of which it would be charged.
     pub(super) fn first_turn(
         &self,
         counter: &Counter,
         rate: &Rate,
-        now: u64,
-    ) -> Option<(u64, u64)> {
+        now: Timestamp,
+    ) -> Option<Turn> {
         let first = &self.waiters[self.unserved.front()?];
-        let slack = if rate.shape == Shape::Bucket { TIMER_SLACK } else { 0 };
-        let as_of = now.saturating_sub(slack).max(first.arrived);
-        Some((counter.earliest(rate, as_of, first.cost.min(rate.capacity)), as_of))
+        let slack = if rate.shape == Shape::Bucket { TIMER_SLACK } else { Span::ZERO };
+        let charged_as_of = (now - slack).max(first.arrived);
+        let at = counter.earliest(rate, charged_as_of, first.cost.min(rate.capacity));
+        Some(Turn { at, charged_as_of })
     }
 
     /// Charges and wakes those whose turn has come, on behalf of the waiter `awake`.
@@ -110,18 +116,18 @@ impl WaitQueue {
         awake: NodeId,
         counter: &mut Counter,
         rate: &Rate,
-        now: u64,
+        now: Timestamp,
         wakeups: &mut Wakeups,
     ) {
         self.waiters[awake].waker = None;
         let was_first = self.unserved.front();
         for _ in 0..MAX_SERVED_AT_ONCE {
-            let due = self.first_turn(counter, rate, now).filter(|(turn, _)| *turn <= now);
-            let Some(((_, as_of), id)) = due.zip(self.unserved.front()) else { break };
+            let due = self.first_turn(counter, rate, now).filter(|turn| turn.at <= now);
+            let Some((turn, id)) = due.zip(self.unserved.front()) else { break };
             self.unlink(id);
             let waiter = &mut self.waiters[id];
-            counter.charge(rate, as_of, waiter.cost);
-            waiter.served = Some(counter.standing(rate, now));
+            counter.charge(rate, turn.charged_as_of, waiter.cost);
+            waiter.served = Some(counter.status(rate, now));
             wakeups.take(&mut waiter.waker);
         }
         if self.unserved.front() != was_first {

@@ -1,110 +1,67 @@
 //! One limit's keys, in this process's memory.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::task::Waker;
 
-use super::cell::Cell;
-use super::key_state::{KeyState, Leeway};
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::cell::{Cell, Rates};
+use super::key_state::KeyState;
 use super::queue::Waiter;
-use crate::clock::SECOND;
-use crate::error::ConfigError;
-use crate::quota::{Rate, ResolvedQuota};
-use crate::rate::algorithm::counter::{Count, Counter, QuotaStatus};
-use crate::rate::charge::{Action, Charge, MaxWait, NEVER, QuotaRef, Verdict};
-use crate::rejection::Reason;
+use crate::limit_info::LimitInfo;
+use crate::quota::{QuotaStatus, Rate};
+use crate::rate::algorithm::count::Count;
+use crate::rate::algorithm::counter::Counter;
+use crate::rate::charge::{Action, Charge, MaxWait, Payment, Receipt, Verdict};
+use crate::rate::settings::{Peek, QuotaRef, StoreSettings};
+use crate::reason::Reason;
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
 use crate::util::list::NodeId;
-use crate::util::sync::{Mutex, Wakeups};
-use crate::util::table::sharded::{DEFAULT_MAX_KEYS, EvictionPolicy, EvictionRank, Shard, Table};
-
-/// The settings of a limit that are not its quota.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Bounds {
-    pub(crate) max_keys: usize,
-    /// Over all keys.
-    pub(crate) max_waiting: usize,
-    /// Zero for no bans.
-    pub(crate) ban: u64,
-}
-
-impl Default for Bounds {
-    fn default() -> Self {
-        Self { max_keys: DEFAULT_MAX_KEYS, max_waiting: 100_000, ban: 0 }
-    }
-}
+use crate::util::sync::Wakeups;
+use crate::util::table::shard::Shard;
+use crate::util::table::sharded::Table;
 
 #[derive(Debug)]
 pub(crate) struct MemoryStore {
-    table: Table<Cell>,
-    /// The quota that the limit was built with.
-    home: ResolvedQuota,
-    /// A reload may change these.
-    bounds: Mutex<Bounds>,
-    ban: AtomicU64,
+    pub(crate) limit: Arc<LimitInfo>,
+    table: Table<Rates>,
+    settings: AtomicCell<StoreSettings>,
     waiting: AtomicUsize,
 }
 
-/// What a waiter finds when it looks at its line.
-pub(crate) enum WaiterStatus {
-    /// It was charged, and has left the line.
+/// What a waiter finds when it looks at its queue.
+pub(super) enum WaiterStatus {
+    /// It was charged, and has left the queue.
     Served(QuotaStatus),
     First {
-        at: u64,
+        turn: Timestamp,
     },
     Behind,
 }
 
-impl EvictionPolicy<Cell> for MemoryStore {
-    fn worth(&self, cell: &Cell, now: u64) -> EvictionRank {
-        cell.read(&self.home.rate, |usage| usage.worth(now))
-    }
-
-    #[inline]
-    fn is_expired(&self, cell: &Cell, now: u64) -> bool {
-        cell.read(&self.home.rate, |usage| usage.is_expired(now))
-    }
-}
-
 impl MemoryStore {
-    pub(crate) fn new(home: ResolvedQuota, bounds: Bounds) -> Result<Self, ConfigError> {
-        Ok(Self {
-            table: Table::new(bounds.max_keys)?,
-            home,
-            ban: bounds.ban.into(),
-            bounds: Mutex::new(bounds),
-            waiting: AtomicUsize::new(0),
-        })
+    pub(crate) fn new(limit: Arc<LimitInfo>) -> Self {
+        let table = Table::for_limit(limit.is_keyed, Rates::default());
+        Self { limit, table, settings: AtomicCell::default(), waiting: 0.into() }
     }
 
-    pub(crate) fn home(&self) -> &ResolvedQuota {
-        &self.home
+    pub(crate) fn settings(&self) -> StoreSettings {
+        self.settings.load()
     }
 
-    #[inline]
-    pub(crate) fn terms<'a>(&'a self, charge: &'a Charge) -> &'a ResolvedQuota {
-        charge.terms.as_deref().unwrap_or(&self.home)
+    pub(crate) fn set_settings(&self, settings: StoreSettings) {
+        self.settings.store(settings);
+        self.table.set_max_keys(settings.max_keys);
     }
 
-    pub(crate) fn bounds(&self) -> Bounds {
-        *self.bounds.lock()
-    }
-
-    pub(crate) fn ban(&self) -> u64 {
-        self.ban.load(Relaxed)
-    }
-
-    #[cfg(feature = "rules")]
-    pub(crate) fn set_bounds(&self, bounds: Bounds) {
-        *self.bounds.lock() = bounds;
-        self.ban.store(bounds.ban, Relaxed);
-        self.table.set_max_keys(bounds.max_keys);
-    }
-
-    pub(crate) fn keys(&self) -> usize {
+    pub(crate) fn keys_held(&self) -> usize {
         self.table.len()
     }
 
-    pub(crate) fn evictions(&self) -> u64 {
+    pub(crate) fn keys_evicted(&self) -> u64 {
         self.table.evictions()
     }
 
@@ -112,272 +69,293 @@ impl MemoryStore {
         self.waiting.load(Relaxed)
     }
 
-    /// The short way for a lone charge under the home quota: a known key, and a cost that fits.
-    /// `None` changes nothing; ask [`MemoryStore::attempt`].
-    #[inline(always)]
-    pub(crate) fn try_charge(&self, key: u64, cost: u64, now: u64) -> Option<QuotaStatus> {
-        if cost >= self.home.too_large || self.home.unlimited {
-            return None;
-        }
-        self.table.maybe_sweep(now, self);
-        let mut shard = self.table.lock(key);
-        let now = shard.advance(now);
-        shard.slots.get(key)?.touch().try_charge(&self.home.rate, now, cost)
-    }
-
     /// Gives `choose` this limit's verdict and does what it answers, all under the key's lock.
-    /// `choose` may ask further limits, always in the same order. Returns a place in the line
-    /// if the charge joined it.
+    /// `choose` may ask further limits, always in the same order. The result is left in `charge`.
+    #[inline(always)]
     pub(crate) fn attempt(
         &self,
         charge: &mut Charge,
-        patience: MaxWait,
-        now: u64,
+        max_wait: MaxWait,
+        now: Timestamp,
         choose: impl FnOnce(Verdict) -> Action,
-    ) -> Option<NodeId> {
-        let terms = charge.terms.as_deref().unwrap_or(&self.home);
-        if !charge.fits_under(terms) {
-            charge.standing = self.peek(charge.key, &QuotaRef::exactly(terms), now).0;
-            choose(Verdict::Refuses { reason: Reason::TooLarge, retry_at: NEVER });
-            return None;
+    ) {
+        if charge.is_too_large() {
+            charge.status = self.peek(charge.key, &QuotaRef::exactly(charge.quota), now).status;
+            charge.verdict = Verdict::TOO_LARGE;
+            choose(charge.verdict);
+            return;
         }
-        self.table.maybe_sweep(now, self);
+        self.table.maybe_sweep(now);
         let mut shard = self.table.lock(charge.key);
         let now = shard.advance(now);
-        let Some(cell) = self.entry(&mut shard, charge.key, &terms.rate, now) else {
-            choose(Verdict::Refuses { reason: Reason::QueueFull, retry_at: now + SECOND });
-            return None;
+        let Some((cell, rates)) = self.entry(&mut shard, charge.key, &charge.quota.rate, now)
+        else {
+            charge.verdict =
+                Verdict::Refuses { reason: Reason::QueueFull, retry_at: now + Span::SECOND };
+            choose(charge.verdict);
+            return;
         };
-        if charge.terms.is_none()
-            && charge.floor == 0
-            && let Some((charged, standing)) = cell.if_charged(&self.home.rate, now, charge.cost)
-        {
-            charge.paid = choose(Verdict::Fits) == Action::Charge;
-            if charge.paid {
-                (*cell, charge.standing) = (charged, standing);
-            } else {
-                charge.standing = cell.read(&self.home.rate, |usage| usage.standing(now));
+        match cell.if_charged(rates, &charge.quota.rate, now, charge.cost) {
+            Some((charged, status)) if status.remaining >= charge.floor => {
+                charge.verdict = Verdict::Fits;
+                if choose(Verdict::Fits) == Action::Pay {
+                    (*cell, charge.status, charge.payment) =
+                        (charged, status, Payment::Paid(Receipt::Memory));
+                } else {
+                    charge.status = cell.read(rates, |state| state.status(now));
+                }
             }
-            return None;
+            _ => self.attempt_unpacked(cell, rates, charge, max_wait, now, choose),
         }
-        let (standing, action, place) = cell.edit(&self.home.rate, now, |usage| {
-            usage.adopt(&terms.rate, now);
-            let allowance = Leeway { max_wait: patience.under(terms), ban: self.ban() };
-            let verdict = self.book_place(usage.judge(charge, terms, allowance, now));
-            let (action, mut place) = (choose(verdict), None);
-            match (action, verdict) {
-                (Action::Charge, _) => usage.counter.charge(&usage.rate, now, charge.cost),
-                (Action::Join, _) => {
-                    place = Some(usage.line.get_or_insert_default().join(charge.cost, now));
+    }
+
+    #[inline(never)]
+    fn attempt_unpacked(
+        &self,
+        cell: &mut Cell,
+        rates: &mut Rates,
+        charge: &mut Charge,
+        max_wait: MaxWait,
+        now: Timestamp,
+        choose: impl FnOnce(Verdict) -> Action,
+    ) {
+        let StoreSettings { ban, max_waiting, .. } = self.settings();
+        cell.edit(rates, now, |state| {
+            state.switch_to(&charge.quota.rate, now);
+            let verdict = state.verdict(charge, max_wait.under(&charge.quota), ban, now);
+            charge.verdict = self.count_waiter(verdict, max_waiting);
+            let action = choose(charge.verdict);
+            match (action, charge.verdict) {
+                (Action::Pay, _) => {
+                    state.counter.charge(&state.rate, now, charge.cost);
+                    charge.payment = Payment::Paid(Receipt::Memory);
+                }
+                (Action::Queue, _) => {
+                    let id = state.queue.get_or_insert_default().join(charge.cost, now);
+                    charge.payment = Payment::Queued(id);
                 }
                 (Action::Refuse, Verdict::Refuses { reason: Reason::Banned, .. })
-                    if usage.banned_until <= now =>
+                    if state.banned_until <= now =>
                 {
-                    usage.banned_until = now + self.ban();
+                    state.ban(now + ban);
                 }
                 _ => {}
             }
-            if matches!(verdict, Verdict::Waits { .. }) && place.is_none() {
+            if matches!(charge.verdict, Verdict::Waits { .. }) && action != Action::Queue {
                 self.waiting.fetch_sub(1, Relaxed);
             }
-            (usage.standing(now), action, place)
+            charge.status = state.status(now);
         });
-        (charge.standing, charge.paid) = (standing, action == Action::Charge);
-        place
     }
 
-    /// Counts a charge that would wait against the bound over all keys.
+    /// Counts a charge that would wait, or refuses it if `max_waiting` wait already.
     #[inline]
-    fn book_place(&self, verdict: Verdict) -> Verdict {
+    fn count_waiter(&self, verdict: Verdict, max_waiting: usize) -> Verdict {
         let Verdict::Waits { turn } = verdict else { return verdict };
-        let most = self.bounds().max_waiting;
-        let one_more = |waiting| (waiting < most).then_some(waiting + 1);
+        let one_more = |waiting| (waiting < max_waiting).then_some(waiting + 1);
         match self.waiting.fetch_update(Relaxed, Relaxed, one_more) {
             Ok(_) => verdict,
             Err(_) => Verdict::Refuses { reason: Reason::QueueFull, retry_at: turn },
         }
     }
 
-    /// The key's cell, made if need be. `None` if the table is full of keys with waiters.
-    #[inline]
+    /// Finds the key's cell, or makes one. Returns `None` if the shard is full of keys with waiters.
+    #[inline(always)]
     fn entry<'a>(
         &self,
-        shard: &'a mut Shard<Cell>,
-        key: u64,
+        shard: &'a mut Shard<Rates>,
+        key: KeyHash,
         rate: &Rate,
-        now: u64,
-    ) -> Option<&'a mut Cell> {
-        if let Some(index) = shard.slots.find(key) {
-            return Some(shard.slots.at(index).touch());
+        now: Timestamp,
+    ) -> Option<(&'a mut Cell, &'a mut Rates)> {
+        match shard.slots.find(key) {
+            Some(index) => Some((shard.slots.at(index).touch(), &mut shard.policy)),
+            None => self.insert(shard, key, rate, now),
         }
-        if !self.table.make_room(shard, self) {
-            return None;
-        }
-        Some(match Self::recall(shard, key, rate, now) {
-            Some(usage) => shard.slots.insert(key, Cell::new(usage, &self.home.rate, now)).touch(),
-            None => &mut shard.slots.insert(key, Cell::default()).value,
-        })
     }
 
-    fn recall(shard: &Shard<Cell>, key: u64, rate: &Rate, now: u64) -> Option<KeyState> {
-        Some(KeyState::new(
-            *rate,
-            Counter::spent_until(rate, rate.capacity, shard.recovers_at(key, now)?),
+    #[inline(never)]
+    fn insert<'a>(
+        &self,
+        shard: &'a mut Shard<Rates>,
+        key: KeyHash,
+        rate: &Rate,
+        now: Timestamp,
+    ) -> Option<(&'a mut Cell, &'a mut Rates)> {
+        if !self.table.make_room(shard) {
+            return None;
+        }
+        let recovers_at = shard.recovers_at(key, now);
+        let cell = Cell::new(state_of_unknown_key(rate, recovers_at), &mut shard.policy, now);
+        let slot = shard.slots.insert(key, cell);
+        // A key that was evicted has been seen before.
+        Some((
+            if recovers_at.is_some() { slot.touch() } else { &mut slot.value },
+            &mut shard.policy,
         ))
     }
 
-    /// Edits a key's usage. An unknown key is made under the rate `absent`, or else left alone.
+    /// Edits a key's state. An unknown key is made under `rate_if_new`, or else is left alone.
     fn edit<T>(
         &self,
-        key: u64,
-        absent: Option<&Rate>,
-        now: u64,
-        edit: impl FnOnce(&mut KeyState, u64, &mut Wakeups) -> T,
+        key: KeyHash,
+        rate_if_new: Option<&Rate>,
+        now: Timestamp,
+        edit: impl FnOnce(&mut KeyState, Timestamp, &mut Wakeups) -> T,
     ) -> Option<T> {
         let mut wakeups = Wakeups::default();
-        let mut shard = self.table.lock(key);
+        let shard = &mut *self.table.lock(key);
         let now = shard.advance(now);
-        let cell = match absent {
-            Some(rate) => self.entry(&mut shard, key, rate, now)?,
-            None => &mut shard.slots.get(key)?.value,
+        let (cell, rates) = match rate_if_new {
+            Some(rate) => self.entry(shard, key, rate, now)?,
+            None => (&mut shard.slots.get(key)?.value, &mut shard.policy),
         };
-        Some(cell.edit(&self.home.rate, now, |usage| edit(usage, now, &mut wakeups)))
+        Some(cell.edit(rates, now, |state| edit(state, now, &mut wakeups)))
     }
 
-    /// Where a key stands, and when a cost of 1 fits.
-    pub(crate) fn peek(&self, key: u64, under: &QuotaRef, now: u64) -> (QuotaStatus, u64) {
-        let mut shard = self.table.lock(key);
-        let now = shard.advance(now);
-        let look = |usage: &KeyState, known: bool| {
-            let owed = usage.line.as_ref().map_or(0, |line| line.owed());
-            let look = |usage: &KeyState| {
-                let fits_at = usage.counter.earliest(&usage.rate, now, owed + 1);
-                (usage.standing(now), fits_at.max(usage.banned_until))
+    pub(crate) fn peek(&self, key: KeyHash, under: &QuotaRef, now: Timestamp) -> Peek {
+        let shard = &mut *self.table.lock(key);
+        let (now, rate) = (shard.advance(now), &under.quota.rate);
+        let peek = |state: &KeyState, keeps_its_quota: bool| {
+            let owed = state.queue.as_ref().map_or(0, |queue| queue.owed());
+            let peek = |state: &KeyState| {
+                let fits_at = state.counter.earliest(&state.rate, now, owed + 1);
+                Peek { status: state.status(now), fits_at: fits_at.max(state.banned_until) }
             };
-            if known && under.unless_known {
-                look(usage)
-            } else if under.terms.is_zero() {
-                (QuotaStatus { remaining: 0, fresh_at: now, renews_at: now }, NEVER)
-            } else if usage.rate == under.terms.rate {
-                look(usage)
+            if under.quota.is_zero() && !keeps_its_quota {
+                Peek::never(now)
+            } else if keeps_its_quota || state.rate == *rate {
+                peek(state)
             } else {
-                let mut converted = usage.detached();
-                converted.adopt(&under.terms.rate, now);
-                look(&converted)
+                let mut converted = state.without_queue();
+                converted.switch_to(rate, now);
+                peek(&converted)
             }
         };
-        if let Some(slot) = shard.slots.get(key) {
-            return slot.value.read(&self.home.rate, |usage| look(usage, true));
+        match shard.slots.get(key) {
+            Some(slot) => {
+                slot.value.read(&shard.policy, |state| peek(state, under.known_keys_keep_theirs))
+            }
+            None => peek(&state_of_unknown_key(rate, shard.recovers_at(key, now)), false),
         }
-        let rate = under.terms.rate;
-        let recalled = Self::recall(&shard, key, &rate, now);
-        look(&recalled.unwrap_or_else(|| KeyState::new(rate, Counter::new(&rate))), false)
     }
 
-    /// Starts a key over with `spent` used and no ban.
-    pub(crate) fn restart(&self, key: u64, under: &QuotaRef, spent: u64, now: u64) {
+    /// Starts a key over, with `spent` used and no ban.
+    pub(crate) fn restart(&self, key: KeyHash, under: &QuotaRef, spent: u64, now: Timestamp) {
         self.table.lock(key).forget_eviction(key, now);
-        self.edit(key, (spent > 0).then_some(&under.terms.rate), now, |usage, now, wakeups| {
-            if !under.unless_known || usage.is_expired(now) {
-                usage.rate = under.terms.rate;
+        self.edit(key, (spent > 0).then_some(&under.quota.rate), now, |state, now, wakeups| {
+            if !under.known_keys_keep_theirs || state.is_expired(now) {
+                state.rate = under.quota.rate;
             }
-            usage.restart(now, spent);
-            usage.wake_first(wakeups);
+            state.restart(now, spent);
+            state.wake_first(wakeups);
         });
     }
 
-    /// Copies where a key stands elsewhere.
+    /// Makes a key stand as it does in a shared store.
     #[cfg(feature = "redis")]
     pub(crate) fn overwrite(
         &self,
-        key: u64,
+        key: KeyHash,
         rate: &Rate,
-        spent: u64,
-        fresh_at: u64,
-        banned_until: u64,
-        now: u64,
+        status: QuotaStatus,
+        banned_until: Timestamp,
+        now: Timestamp,
     ) {
-        self.table.maybe_sweep(now, self);
-        self.edit(key, Some(rate), now, |usage, now, _| {
-            (usage.rate, usage.banned_until) = (*rate, banned_until);
-            usage.counter = Counter::spent_until(rate, spent, fresh_at);
+        self.table.maybe_sweep(now);
+        let spent = rate.capacity.saturating_sub(status.remaining);
+        self.edit(key, Some(rate), now, |state, now, _| {
+            (state.rate, state.counter) =
+                (*rate, Counter::spent_until(rate, spent, status.fresh_at));
+            state.ban(banned_until);
             // What is leased out counts as spent, though it is not in `fresh_at`.
-            let leased = spent.saturating_sub(usage.counter.spent(rate, now));
-            usage.counter.charge(rate, now, leased);
+            let leased = spent.saturating_sub(state.counter.spent(rate, now));
+            state.counter.charge(rate, now, leased);
         });
     }
 
-    /// Adds `amount` to a charge that was paid, into debt if need be.
-    pub(crate) fn surcharge(&self, charge: &Charge, amount: u64, now: u64) {
-        let rate = &self.terms(charge).rate;
-        self.edit(charge.key, Some(rate), now, |usage, now, _| {
-            // A key that has moved to another quota since stays there.
-            if usage.is_expired(now) {
-                usage.adopt(rate, now);
+    /// Adds `amount` to a charge that was paid. What does not fit becomes debt.
+    pub(crate) fn surcharge(&self, charge: &Charge, amount: u64, now: Timestamp) {
+        self.edit(charge.key, Some(&charge.quota.rate), now, |state, now, _| {
+            // A key that has moved to another quota since then stays under that one.
+            if state.is_expired(now) {
+                state.switch_to(&charge.quota.rate, now);
             }
-            usage.counter.charge(&usage.rate, now, amount);
+            state.counter.charge(&state.rate, now, amount);
         });
     }
 
     /// Gives back `amount` of a charge that was paid.
-    pub(crate) fn refund(&self, charge: &Charge, amount: u64, now: u64) {
-        self.edit(charge.key, None, now, |usage, now, wakeups| {
-            usage.counter.refund(&usage.rate, now, amount, charge.standing.fresh_at);
-            usage.wake_first(wakeups);
+    pub(crate) fn refund(&self, charge: &Charge, amount: u64, now: Timestamp) {
+        self.edit(charge.key, None, now, |state, now, wakeups| {
+            state.counter.refund(&state.rate, now, amount, charge.status.fresh_at);
+            state.wake_first(wakeups);
         });
     }
 
-    /// Moves the keys that have waiters from `old` to `new`. Others move at their next request.
-    pub(crate) fn change_rate(&self, old: &Rate, new: &Rate, now: u64) {
+    /// Moves the keys that have waiters from `old` to `new`. Other keys move at their next request.
+    pub(crate) fn change_rate(&self, old: &Rate, new: &Rate, now: Timestamp) {
         let mut wakeups = Wakeups::default();
         for mut shard in self.table.shards().take_while(|_| self.waiting() > 0) {
             let now = shard.advance(now);
             for slot in shard.slots.iter_mut() {
-                if let Cell::Boxed(usage) = &mut slot.value
-                    && usage.line.is_some()
-                    && usage.rate == *old
+                if let Cell::Boxed(state) = &mut slot.value
+                    && state.queue.is_some()
+                    && state.rate == *old
                 {
-                    usage.adopt(new, now);
-                    usage.wake_first(&mut wakeups);
+                    state.switch_to(new, now);
+                    state.wake_first(&mut wakeups);
                 }
             }
         }
     }
 
-    /// Serves the key's line as far as it is due, and says where that leaves the waiter `id`.
-    pub(crate) fn poll_turn(&self, key: u64, id: NodeId, now: u64, waker: &Waker) -> WaiterStatus {
-        let turn = self.edit(key, None, now, |usage, now, wakeups| {
-            let line = usage.line.as_mut()?;
-            line.serve(id, &mut usage.counter, &usage.rate, now, wakeups);
-            if line.is_served(id) {
-                return self.remove_waiter(usage, id, wakeups)?.served.map(WaiterStatus::Served);
+    /// Serves the key's queue as far as it is due, and says where that leaves the waiter `id`.
+    pub(super) fn poll_turn(
+        &self,
+        key: KeyHash,
+        id: NodeId,
+        now: Timestamp,
+        waker: &Waker,
+    ) -> WaiterStatus {
+        let status = self.edit(key, None, now, |state, now, wakeups| {
+            let queue = state.queue.as_mut()?;
+            queue.serve(id, &mut state.counter, &state.rate, now, wakeups);
+            if queue.is_served(id) {
+                return self.remove_waiter(state, id, wakeups)?.served.map(WaiterStatus::Served);
             }
-            line.set_waker(id, waker);
-            let (at, _) = line.first_turn(&usage.counter, &usage.rate, now)?;
-            line.is_first(id).then_some(WaiterStatus::First { at })
+            queue.set_waker(id, waker);
+            let turn = queue.first_turn(&state.counter, &state.rate, now)?.at;
+            queue.is_first(id).then_some(WaiterStatus::First { turn })
         });
-        turn.flatten().unwrap_or(WaiterStatus::Behind)
+        status.flatten().unwrap_or(WaiterStatus::Behind)
     }
 
-    /// Takes a waiter out of its line. If it had just been served, it is refunded.
-    pub(crate) fn abandon(&self, key: u64, id: NodeId, now: u64) {
-        self.edit(key, None, now, |usage, now, wakeups| {
-            let waiter = self.remove_waiter(usage, id, wakeups)?;
-            usage.counter.refund(&usage.rate, now, waiter.cost, waiter.served?.fresh_at);
-            usage.wake_first(wakeups);
+    /// Takes a waiter out of its queue. If another waiter has served it meanwhile, it is refunded.
+    pub(super) fn leave_queue(&self, key: KeyHash, id: NodeId, now: Timestamp) {
+        self.edit(key, None, now, |state, now, wakeups| {
+            let waiter = self.remove_waiter(state, id, wakeups)?;
+            state.counter.refund(&state.rate, now, waiter.cost, waiter.served?.fresh_at);
+            state.wake_first(wakeups);
             Some(())
         });
     }
 
     fn remove_waiter(
         &self,
-        usage: &mut KeyState,
+        state: &mut KeyState,
         id: NodeId,
         wakeups: &mut Wakeups,
     ) -> Option<Waiter> {
-        let waiter = usage.line.as_mut()?.leave(id, wakeups);
-        usage.line.take_if(|line| line.is_deserted());
+        let waiter = state.queue.as_mut()?.leave(id, wakeups);
+        state.queue.take_if(|queue| queue.is_empty());
         self.waiting.fetch_sub(1, Relaxed);
         Some(waiter)
     }
+}
+
+/// A key that is not in the table has spent nothing, unless it was evicted while it was throttled.
+fn state_of_unknown_key(rate: &Rate, recovers_at: Option<Timestamp>) -> KeyState {
+    let throttled = recovers_at.map(|time| Counter::spent_until(rate, rate.capacity, time));
+    KeyState::new(*rate, throttled.unwrap_or_else(|| Counter::new(rate)))
 }

@@ -1,201 +1,164 @@
-//! The tiered store: a busy key is paid from quota that was leased ahead.
+//! The tiered store: a busy key is paid from quota that this node has leased ahead.
 //!
-//! Redis counts a lease against the burst until the node says what it used, and charges that
-//! then, which is no sooner than it was used. So leases never admit more than an exact limiter
+//! Redis counts a lease against the burst until the node says what it has used, and charges that
+//! then. As that is no sooner than it was used, leases never admit more than an exact limiter
 //! could, apart from the tolerance.
 
-use super::cache::Note;
-use super::limit::{SharedLimit, standing};
-use crate::clock::{SECOND, nanos};
-use crate::quota::{ResolvedQuota, Shape};
-use crate::rate::algorithm::counter::QuotaStatus;
-use crate::rate::charge::{Charge, Receipt, Verdict};
-use crate::redis::driver::TICK;
-use crate::redis::wire::{OpKind, Operation, Records, ReplyCode};
-use crate::rejection::Reason;
+use std::mem;
 
-/// A key is busy once it has this many requests within a tick.
-const BUSY: u32 = 8;
+use crate::quota::{QuotaStatus, Rate, ResolvedQuota, Shape};
+use crate::rate::charge::{Charge, Payment, Receipt, Verdict};
+use crate::rate::settings::StoreSettings;
+use crate::reason::Reason;
+use crate::redis::command::{Record, ReplyCode, Verb};
+use crate::redis::driver::TICK;
+use crate::time::{Span, Timestamp};
+
 /// A burst of fewer requests than this is too small to share out.
 const MIN_BURST: u64 = 100;
-/// Redis keeps a lease for twice this long, so the node always stops first.
-const LIFE: u64 = SECOND;
+/// Redis keeps a lease for twice this long, so the node always stops using it first.
+const LIFE: Span = Span::SECOND;
 /// A lease is topped up to last this many ticks, so that a late tick does not leave it dry.
-const TICKS_AHEAD: u64 = 2;
+pub(super) const TICKS_AHEAD: u64 = 2;
 
 pub(super) struct Lease {
-    terms: ResolvedQuota,
+    pub(super) quota: ResolvedQuota,
     balance: u64,
-    valid_until: u64,
+    valid_until: Timestamp,
     /// The cost asked for since the last tick, refused or not.
     demand: u64,
-    /// Counts settlements. What was paid in an earlier round is beyond refunding here.
+    /// It counts settlements. What was paid in an earlier round can no longer be refunded here.
     round: u32,
     is_settling: bool,
+    /// Whether the last settlement gave everything back.
     is_returned: bool,
     /// Redis had no more to give, so until this time a dry lease refuses without asking.
-    short_until: u64,
-    /// The key's standing outside this node's balance.
-    standing: QuotaStatus,
+    short_until: Timestamp,
+    /// The key's status, without this node's balance.
+    status: QuotaStatus,
 }
 
-impl SharedLimit {
-    fn may_lease(&self, charge: &Charge, terms: &ResolvedQuota) -> bool {
-        self.link.settings.tolerance.is_some()
-            && !self.account.settles
-            && self.account.ledger.ban() == 0
-            && charge.floor == 0
-            && terms.max_wait == 0
-            // A hit charged late would keep a log from giving the share that it promises.
-            && !matches!(terms.rate.shape, Shape::Log { .. })
-            && terms.rate.capacity / MIN_BURST >= charge.cost.max(1)
-    }
-
-    /// Pays `charge` from the key's lease if it can. Gives a settlement to send if it ran dry.
-    pub(super) fn use_lease(
-        &self,
-        note: &mut Note,
-        charge: &mut Charge,
-        terms: &ResolvedQuota,
-        now: u64,
-    ) -> Option<Operation> {
-        let (since, requests) = note.recent;
-        note.recent =
-            if now < since + nanos(TICK) { (since, requests.saturating_add(1)) } else { (now, 1) };
-        let is_busy = note.recent.1 >= BUSY;
-        let more = if is_busy { note.more.get_or_insert_default() } else { note.more.as_mut()? };
-        if !self.may_lease(charge, terms) {
-            return None;
-        }
-        if is_busy && more.lease.is_none() {
-            self.notes.leased.lock().push(charge.key);
-            more.lease = Some(Lease::new(*terms, u64::from(BUSY) * charge.cost));
-        }
-        // A lease under another quota is no use. It winds down for lack of demand.
-        let lease = more.lease.as_mut().filter(|lease| lease.terms == *terms)?;
-        lease.demand = lease.demand.saturating_add(charge.cost);
-
-        if now < lease.valid_until && lease.balance >= charge.cost.max(1) {
-            lease.balance -= charge.cost;
-            more.share.own += charge.cost;
-            let QuotaStatus { remaining, fresh_at, .. } = lease.standing;
-            charge.standing =
-                QuotaStatus { remaining: remaining + lease.balance, fresh_at, renews_at: fresh_at };
-            (charge.paid, charge.receipt) = (true, Receipt::Lease(lease.round));
-            None
-        } else if now < lease.short_until {
-            let retry_at = lease.short_until.max(lease.standing.renews_at);
-            charge.verdict = Verdict::Refuses { reason: Reason::RateLimited, retry_at };
-            None
-        } else {
-            // The request itself is decided in Redis, in the same batch.
-            self.settlement(charge.key, lease, 2 * TICKS_AHEAD, now)
-        }
-    }
-
-    /// Says what is left, gives back or asks for the difference to `ticks` times the demand.
-    fn settlement(&self, key: u64, lease: &mut Lease, ticks: u64, now: u64) -> Option<Operation> {
-        if lease.is_settling || self.link.is_down() {
-            return None;
-        }
-        // What is held past the end of a window is only kept from the other nodes.
-        let is_window = matches!(lease.terms.rate.shape, Shape::Window(_));
-        let window_left = lease.standing.fresh_at.checked_sub(now).filter(|_| is_window);
-        let ahead = window_left.unwrap_or(u64::MAX).min(ticks * nanos(TICK));
-        let target = (lease.demand as f64 * ahead as f64 / nanos(TICK) as f64).ceil() as u64;
-        // A lease that is out of date may have been written off, or be of a window that is over.
-        let kept = if now < lease.valid_until { lease.balance.min(target) } else { 0 };
-        let (returned, rate) = (lease.balance - kept, lease.terms.rate);
-        (lease.balance, lease.is_settling, lease.round) = (kept, true, lease.round.wrapping_add(1));
-        let overdraft = (rate.capacity as f64 * self.link.settings.tolerance.unwrap_or(0.0)) as u64;
-        Some(self.operation(
-            OpKind::Lease,
-            key,
-            &rate,
-            target - kept,
-            [kept, returned, overdraft, 0],
-            false,
-        ))
-    }
-
-    pub(super) fn send_settlement(&self, key: u64, settlement: Operation) {
-        let (limit, sent_at) = (self.itself.clone(), self.clock.now());
-        let then =
-            move |records| limit.upgrade().map_or((), |limit| limit.settled(key, sent_at, records));
-        if !self.link.post_then(settlement, then) {
-            self.settled(key, sent_at, None);
-        }
-    }
-
-    fn settled(&self, key: u64, sent_at: u64, records: Option<Records>) {
-        let now = self.clock.now();
-        let known = self.notes.more(key, |more| {
-            let lease = more.lease.as_mut()?;
-            lease.is_settling = false;
-            let record = records?[0];
-            lease.balance =
-                lease.balance.saturating_add(record.granted).min(lease.terms.rate.capacity);
-            let is_window = matches!(lease.terms.rate.shape, Shape::Window(_));
-            let life = if is_window { record.standing.fresh_at.min(LIFE) } else { LIFE };
-            lease.valid_until = sent_at + life;
-            lease.standing = standing(&record, now);
-            lease.short_until = if record.code == ReplyCode::Limited {
-                lease.valid_until.min(now + nanos(TICK) * 3 / 2)
-            } else {
-                0
-            };
-            more.share.observe(record.total, now);
-            Some((lease.terms, record))
-        });
-        if let Some((terms, record)) = known.flatten() {
-            self.mirror(key, &terms, &record, now);
-        }
-    }
-
-    /// Settles every lease, and ends those that are no longer used.
-    pub(super) fn settle_leases(&self) {
-        let (mut keys, now) = (std::mem::take(&mut *self.notes.leased.lock()), self.clock.now());
-        keys.retain(|key| {
-            let step = self.notes.more(*key, |more| {
-                // The settlement before this one told Redis that nothing is left.
-                more.lease
-                    .take_if(|lease| lease.demand == 0 && lease.is_returned && !lease.is_settling);
-                let lease = more.lease.as_mut()?;
-                let settlement = self.settlement(*key, lease, TICKS_AHEAD, now);
-                if settlement.is_some() {
-                    lease.is_returned = std::mem::take(&mut lease.demand) == 0;
-                }
-                Some(settlement)
-            });
-            let Some(settlement) = step.flatten() else { return false };
-            settlement.into_iter().for_each(|settlement| self.send_settlement(*key, settlement));
-            true
-        });
-        self.notes.leased.lock().append(&mut keys);
-    }
-
-    pub(super) fn refund_to_lease(&self, key: u64, amount: u64, round: u32) {
-        self.notes.more(key, |more| {
-            if let Some(lease) = more.lease.as_mut().filter(|lease| lease.round == round) {
-                lease.balance += amount;
-            }
-        });
-    }
+/// Whether a charge of this kind can be paid from a lease.
+pub(super) fn may_lease(charge: &Charge, settings: &StoreSettings) -> bool {
+    let ResolvedQuota { rate, max_wait, .. } = charge.quota;
+    !settings.is_settled_later
+        && settings.ban.is_zero()
+        && charge.floor == 0
+        && max_wait.is_zero()
+        // A hit that is charged late would keep a log from giving the share that it promises.
+        && !matches!(rate.shape, Shape::Log { .. })
+        && rate.capacity / MIN_BURST >= charge.cost.max(1)
 }
 
 impl Lease {
-    fn new(terms: ResolvedQuota, demand: u64) -> Self {
-        let standing = QuotaStatus::default();
+    pub(super) fn new(quota: ResolvedQuota, demand: u64) -> Self {
         Self {
-            terms,
+            quota,
             balance: 0,
-            valid_until: 0,
+            valid_until: Timestamp::EPOCH,
             demand,
             round: 0,
             is_settling: false,
             is_returned: false,
-            short_until: 0,
-            standing,
+            short_until: Timestamp::EPOCH,
+            status: QuotaStatus::default(),
         }
     }
+
+    fn is_window(&self) -> bool {
+        matches!(self.quota.rate.shape, Shape::Window(_))
+    }
+
+    /// Pays or refuses `charge`. Returns false if it can do neither, as it has run dry.
+    pub(super) fn decide(&mut self, charge: &mut Charge, now: Timestamp) -> bool {
+        self.demand = self.demand.saturating_add(charge.cost);
+        if now < self.valid_until && self.balance >= charge.cost.max(1) {
+            self.balance -= charge.cost;
+            let QuotaStatus { remaining, fresh_at, .. } = self.status;
+            charge.status =
+                QuotaStatus { remaining: remaining + self.balance, fresh_at, renews_at: fresh_at };
+            charge.payment = Payment::Paid(Receipt::Lease { round: self.round });
+        } else if now < self.short_until {
+            let retry_at = self.short_until.max(self.status.renews_at);
+            charge.verdict = Verdict::Refuses { reason: Reason::RateLimited, retry_at };
+        } else {
+            return false;
+        }
+        true
+    }
+
+    pub(super) fn refund(&mut self, amount: u64, round: u32) {
+        if round == self.round {
+            self.balance += amount;
+        }
+    }
+
+    /// Starts a settlement, unless one is under way. It aims at `ticks` times the recent demand.
+    pub(super) fn settle(
+        &mut self,
+        ticks: u64,
+        tolerance: f64,
+        now: Timestamp,
+    ) -> Option<Settlement> {
+        if self.is_settling {
+            return None;
+        }
+        // To hold quota past the end of a window would only keep it from the other nodes.
+        let ends_with_window = self.is_window() && now <= self.status.fresh_at;
+        let ahead = (TICK * ticks).min(if ends_with_window {
+            self.status.fresh_at - now
+        } else {
+            Span::FOREVER
+        });
+        let target =
+            (self.demand as f64 * ahead.as_nanos() as f64 / TICK.as_nanos() as f64).ceil() as u64;
+        // Redis may have written off a lease that is out of date, or its window may be over.
+        let kept = if now < self.valid_until { self.balance.min(target) } else { 0 };
+        let (returned, rate) = (self.balance - kept, self.quota.rate);
+        (self.balance, self.is_settling, self.round) = (kept, true, self.round.wrapping_add(1));
+        let overdraft = (rate.capacity as f64 * tolerance) as u64;
+        Some(Settlement {
+            rate,
+            wanted: target - kept,
+            verb: Verb::Lease { kept, returned, overdraft },
+        })
+    }
+
+    /// Starts the settlement of a tick, and counts demand afresh.
+    pub(super) fn on_tick(&mut self, tolerance: f64, now: Timestamp) -> Option<Settlement> {
+        let settlement = self.settle(TICKS_AHEAD, tolerance, now)?;
+        self.is_returned = mem::take(&mut self.demand) == 0;
+        Some(settlement)
+    }
+
+    /// Whether it is unused, and Redis knows that.
+    pub(super) fn is_over(&self) -> bool {
+        self.demand == 0 && self.is_returned && !self.is_settling
+    }
+
+    /// `record` is `None` if the settlement has failed.
+    pub(super) fn on_settled(
+        &mut self,
+        record: Option<&Record>,
+        sent_at: Timestamp,
+        now: Timestamp,
+    ) {
+        self.is_settling = false;
+        let Some(record) = record else { return };
+        self.balance = self.balance.saturating_add(record.granted).min(self.quota.rate.capacity);
+        self.valid_until =
+            sent_at + if self.is_window() { record.fresh_in.min(LIFE) } else { LIFE };
+        self.status = record.status(now);
+        self.short_until = match record.code {
+            ReplyCode::Limited => self.valid_until.min(now + TICK * 3 / 2),
+            _ => Timestamp::EPOCH,
+        };
+    }
+}
+
+/// What to send to Redis for a lease.
+pub(super) struct Settlement {
+    pub(super) rate: Rate,
+    pub(super) wanted: u64,
+    pub(super) verb: Verb,
 }

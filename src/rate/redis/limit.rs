@@ -1,260 +1,337 @@
-//! Rate limits whose state is in Redis.
+//! One limit in Redis, with what this node keeps of it: a cache, leases, turns and a copy for outages.
 
+use std::mem;
 use std::sync::{Arc, Weak};
 
-use smallvec::smallvec;
-
-use super::cache::KeyCache;
-use super::outage::Fallback;
+use super::cache::{BUSY, CachedRefusal, KeyCache, KeyDetails};
+use super::lease::{Lease, Settlement, TICKS_AHEAD, may_lease};
+use super::outage::{OutageStore, scale_for};
 use super::turns::BookedTurns;
-use crate::clock::{Clock, SECOND};
+use crate::clock::Clock;
 use crate::error::ConfigError;
-use crate::monitor::store::StoreSnapshot;
-use crate::quota::{Rate, ResolvedQuota};
-use crate::rate::algorithm::counter::QuotaStatus;
-use crate::rate::charge::{Charge, MaxWait, NEVER, QuotaRef, Receipt};
-use crate::rate::set::{Charges, LimitSet, Remote, RemoteFuture, Step, rejection};
-use crate::rate::state::LimitState;
-use crate::redis::link::{Link, TickHook};
-use crate::redis::wire::{Ask, Keyspace, OpKind, Operation, Record, RedisKey};
-use crate::rejection::{Reason, Rejection};
+use crate::limit_info::LimitInfo;
+use crate::quota::Rate;
+use crate::rate::charge::{Charge, Payment, Receipt, Verdict};
+use crate::rate::settings::{Peek, QuotaRef, StoreSettings};
+use crate::reason::Reason;
+use crate::redis::client::RedisClient;
+use crate::redis::command::{
+    Command, Failure, Keyspace, Operation, Record, RedisKey, ReplyCode, Verb,
+};
+use crate::redis::link::TickHook;
+use crate::redis::store::RedisStore;
+use crate::rejection::Rejection;
+use crate::store::StateKind;
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
+use crate::util::sync::Mutex;
 
-/// One limit's part in a shared store.
-pub(crate) struct SharedLimit {
-    pub(super) itself: Weak<Self>,
-    pub(super) link: Arc<Link>,
-    pub(super) account: Arc<LimitState>,
-    pub(super) clock: Clock,
-    pub(super) space: Arc<Keyspace>,
-    pub(super) notes: KeyCache,
-    pub(super) turns: BookedTurns,
-    pub(super) fallback: Arc<Fallback>,
+pub(crate) struct RedisLimit {
+    itself: Weak<Self>,
+    pub(crate) client: RedisClient,
+    space: Arc<Keyspace>,
+    clock: Clock,
+    /// `None` if the store is exact, and nothing is leased.
+    tolerance: Option<f64>,
+    cache: KeyCache,
+    /// The keys that have a lease.
+    leased: Mutex<Vec<KeyHash>>,
+    pub(crate) turns: BookedTurns,
+    pub(crate) outage: OutageStore,
 }
 
-/// The limits of one layer, in their order.
-pub(crate) struct Shared {
-    pub(super) limits: Box<[Arc<SharedLimit>]>,
-    /// The same limits in this node's memory, for when Redis fails.
-    pub(super) in_memory: Arc<LimitSet>,
-    pub(super) link: Arc<Link>,
-    pub(super) clock: Clock,
-}
-
-impl SharedLimit {
+impl RedisLimit {
     pub(crate) fn new(
-        link: &Arc<Link>,
-        account: &Arc<LimitState>,
+        info: Arc<LimitInfo>,
+        store: &RedisStore,
         clock: &Clock,
-        old: Option<&Self>,
     ) -> Result<Arc<Self>, ConfigError> {
-        link.settings.check()?;
-        let notes = KeyCache::new(account.ledger.bounds().max_keys)?;
-        let (space, fallback) = match old.filter(|old| Arc::ptr_eq(&old.link, link)) {
-            Some(old) if Arc::ptr_eq(&old.account.ledger, &account.ledger) => {
-                (old.space.clone(), old.fallback.clone())
-            }
-            _ => (link.keyspace("rate", &account.tag.name)?, Fallback::new(account)?.into()),
-        };
+        store.check()?;
+        let client = store.client();
         let limit = Arc::new_cyclic(|itself| Self {
             itself: itself.clone(),
-            link: link.clone(),
-            account: account.clone(),
+            client: client.clone(),
+            space: client.node().keyspace(StateKind::Rate.as_str(), &info.name),
             clock: clock.clone(),
-            space,
-            notes,
+            tolerance: store.tolerance,
+            cache: KeyCache::new(info.is_keyed),
+            leased: Mutex::default(),
             turns: BookedTurns::default(),
-            fallback,
+            outage: OutageStore::new(info),
         });
-        link.add_tenant(Arc::downgrade(&limit) as Weak<dyn TickHook>);
+        client.add_hook(Arc::downgrade(&limit) as Weak<dyn TickHook>);
         Ok(limit)
     }
 
-    pub(super) fn terms<'a>(&'a self, charge: &'a Charge) -> &'a ResolvedQuota {
-        self.account.ledger.terms(charge)
+    pub(super) fn info(&self) -> &Arc<LimitInfo> {
+        &self.outage.memory.limit
     }
 
-    pub(super) fn ask(
+    pub(super) fn settings(&self) -> StoreSettings {
+        self.outage.memory.settings()
+    }
+
+    pub(crate) fn set_settings(&self, settings: StoreSettings) {
+        self.outage.memory.set_settings(settings);
+        self.cache.set_max_keys(settings.max_keys);
+    }
+
+    pub(super) fn command(
         &self,
-        key: u64,
+        key: KeyHash,
         rate: &Rate,
         amount: u64,
-        numbers: [u64; 4],
-        flag: bool,
-    ) -> (RedisKey, Ask) {
-        let ask = Ask { rate: *rate, now: self.clock.if_manual(), amount, numbers, flag };
-        (RedisKey { space: self.space.clone(), key }, ask)
+        verb: Verb,
+    ) -> (RedisKey, Command) {
+        let now = self.clock.is_manual().then(|| self.clock.now());
+        (
+            RedisKey { space: self.space.clone(), hash: key },
+            Command { verb, amount, rate: *rate, now },
+        )
     }
 
-    pub(super) fn operation(
-        &self,
-        kind: OpKind,
-        key: u64,
-        rate: &Rate,
-        amount: u64,
-        numbers: [u64; 4],
-        flag: bool,
-    ) -> Operation {
-        Operation { kind, asks: smallvec![self.ask(key, rate, amount, numbers, flag)] }
-    }
-
-    /// With `is_turn`, it is given back only if no later turn was counted from it.
-    pub(super) fn refund_in_redis(
-        &self,
-        key: u64,
-        rate: &Rate,
-        amount: u64,
-        receipt: u64,
-        is_turn: bool,
-    ) {
-        self.notes.forget_refusal(key);
-        self.link.post(self.operation(
-            OpKind::Refund,
-            key,
-            rate,
-            amount,
-            [receipt, 0, 0, 0],
-            is_turn,
-        ));
-    }
-
-    pub(super) fn refund(&self, charge: &Charge, amount: u64) {
-        let terms = self.terms(charge);
-        match charge.receipt {
-            Receipt::None => {}
-            Receipt::Redis(receipt) => {
-                self.refund_in_redis(charge.key, &terms.rate, amount, receipt, false)
-            }
-            Receipt::Turn(receipt) => {
-                self.refund_in_redis(charge.key, &terms.rate, amount, receipt, true)
-            }
-            Receipt::Lease(round) => self.refund_to_lease(charge.key, amount, round),
-            Receipt::Local(scale) => self.refund_locally(charge, amount, scale),
-        }
-    }
-
-    pub(super) async fn adjust(
-        &self,
-        kind: OpKind,
-        key: u64,
-        under: &QuotaRef,
-        amount: u64,
-    ) -> Result<Record, Rejection> {
-        let operation =
-            self.operation(kind, key, &under.terms.rate, amount, [0; 4], under.unless_known);
-        match self.link.ask(operation).await {
-            Ok(answer) => Ok(answer.records[0]),
-            Err(_) => Err(self.unavailable()),
-        }
+    fn operation(&self, key: KeyHash, rate: &Rate, amount: u64, verb: Verb) -> Operation {
+        let (key, command) = self.command(key, rate, amount, verb);
+        Operation::single(key, command)
     }
 
     pub(super) fn unavailable(&self) -> Rejection {
-        rejection(&self.account, Reason::Unavailable, SECOND, 0)
-    }
-}
-
-impl TickHook for SharedLimit {
-    fn tick(&self) {
-        self.settle_leases();
-        self.report_local_spending();
+        Rejection::by(self.info(), Reason::Unavailable, Some(Span::SECOND))
     }
 
-    fn resume(&self) {
-        self.report_local_spending();
-    }
-}
-
-/// A record's standing on the limit's own clock.
-pub(super) fn standing(record: &Record, now: u64) -> QuotaStatus {
-    let QuotaStatus { remaining, fresh_at, renews_at } = record.standing;
-    QuotaStatus { remaining, fresh_at: now + fresh_at, renews_at: now + renews_at }
-}
-
-impl Shared {
-    pub(crate) fn new(link: &Arc<Link>, limits: Vec<Arc<SharedLimit>>, clock: &Clock) -> Self {
-        let accounts = limits.iter().map(|limit| limit.fallback.account.clone()).collect();
-        let in_memory = LimitSet { accounts, clock: clock.clone(), remote: None }.into();
-        Self { limits: limits.into(), in_memory, link: link.clone(), clock: clock.clone() }
-    }
-
-    pub(super) fn limit(&self, charge: &Charge) -> &Arc<SharedLimit> {
-        &self.limits[charge.limit as usize]
-    }
-}
-
-impl Remote for Shared {
-    fn decide(&self, charges: &mut [Charge], patience: MaxWait, now: u64) -> Step {
-        self.decide_without_asking(charges, patience, now)
-    }
-
-    fn acquire<'a>(
-        &'a self,
-        charges: &'a mut Charges,
-        patience: MaxWait,
-        arrived: u64,
-    ) -> RemoteFuture<'a, ()> {
-        Box::pin(self.ask_redis(charges, patience, arrived))
-    }
-
-    fn refund(&self, charge: &Charge, amount: u64) {
-        self.limit(charge).refund(charge, amount);
-    }
-
-    fn surcharge(&self, charge: &Charge, amount: u64) {
-        let limit = self.limit(charge);
-        let operation = limit.operation(
-            OpKind::Add,
-            charge.key,
-            &limit.terms(charge).rate,
-            amount,
-            [0; 4],
-            false,
-        );
-        let (limit, charge) = (limit.clone(), charge.clone());
-        self.link.post_or(operation, move || limit.surcharge_locally(&charge, amount));
-    }
-
-    fn peek(
-        &self,
-        limit: usize,
-        key: u64,
-        under: QuotaRef,
-    ) -> RemoteFuture<'_, (QuotaStatus, u64)> {
-        Box::pin(async move {
-            let record = self.limits[limit].adjust(OpKind::Peek, key, &under, 0).await?;
-            let now = self.clock.now();
-            Ok(if under.terms.is_zero() && !under.unless_known {
-                (QuotaStatus { remaining: 0, fresh_at: now, renews_at: now }, NEVER)
+    /// Pays from a lease or repeats a recent refusal, where it can.
+    pub(super) fn decide_from_cache(&self, charge: &mut Charge, max_wait: Span, now: Timestamp) {
+        let settlement = self.cache.touch(charge.key, now, |cached| {
+            let is_busy = cached.count_request(now);
+            let details = if is_busy {
+                cached.details.get_or_insert_default()
             } else {
-                (standing(&record, now), now + record.after)
-            })
+                cached.details.as_mut()?
+            };
+            let settlement = self.use_lease(details, is_busy, charge, now);
+            let refusal = details.refusal.as_ref().filter(|_| !charge.is_paid());
+            if let Some(verdict) = refusal.and_then(|refusal| refusal.answer(charge, max_wait, now))
+            {
+                charge.verdict = verdict;
+            }
+            settlement
+        });
+        if let Some(settlement) = settlement.flatten() {
+            self.send_settlement(charge.key, settlement);
+        }
+    }
+
+    /// Returns a settlement to send if the lease has run dry. The request itself is then decided
+    /// in Redis, in the same batch.
+    fn use_lease(
+        &self,
+        details: &mut KeyDetails,
+        is_busy: bool,
+        charge: &mut Charge,
+        now: Timestamp,
+    ) -> Option<Settlement> {
+        let tolerance = self.tolerance.filter(|_| may_lease(charge, &self.settings()))?;
+        if is_busy && details.lease.is_none() {
+            self.leased.lock().push(charge.key);
+            details.lease = Some(Lease::new(charge.quota, u64::from(BUSY) * charge.cost));
+        }
+        // A lease under another quota is of no use. It ends by itself, for lack of demand.
+        let lease = details.lease.as_mut().filter(|lease| lease.quota == charge.quota)?;
+        if lease.decide(charge, now) {
+            details.share.add_own(if charge.is_paid() { charge.cost } else { 0 });
+            return None;
+        }
+        (!self.client.is_down()).then(|| lease.settle(2 * TICKS_AHEAD, tolerance, now))?
+    }
+
+    fn send_settlement(&self, key: KeyHash, Settlement { rate, wanted, verb }: Settlement) {
+        let (limit, sent_at) = (self.itself.clone(), self.clock.now());
+        self.client.post_then(self.operation(key, &rate, wanted, verb), move |reply| {
+            let Some(limit) = limit.upgrade() else { return };
+            let (record, now) = (reply.ok().map(|records| records[0]), limit.clock.now());
+            limit.cache.details(key, |details| {
+                details
+                    .lease
+                    .iter_mut()
+                    .for_each(|lease| lease.on_settled(record.as_ref(), sent_at, now));
+                record.iter().for_each(|record| details.share.on_total(record.total, now));
+            });
+            record.iter().for_each(|record| limit.outage.mirror(key, &rate, record, now));
+        });
+    }
+
+    /// Settles every lease, and ends those that are no longer used.
+    fn settle_leases(&self) {
+        let Some(tolerance) = self.tolerance.filter(|_| !self.client.is_down()) else { return };
+        let (mut keys, now) = (mem::take(&mut *self.leased.lock()), self.clock.now());
+        keys.retain(|key| {
+            let ticked = self.cache.details(*key, |details| {
+                details.lease.take_if(|lease| lease.is_over());
+                details.lease.as_mut().map(|lease| lease.on_tick(tolerance, now))
+            });
+            let Some(settlement) = ticked.flatten() else { return false };
+            settlement.into_iter().for_each(|settlement| self.send_settlement(*key, settlement));
+            true
+        });
+        self.leased.lock().append(&mut keys);
+    }
+
+    /// Puts Redis's answer into `charge`, and remembers it.
+    pub(super) fn apply(
+        &self,
+        charge: &mut Charge,
+        record: &Record,
+        max_wait: Span,
+        now: Timestamp,
+    ) {
+        let at = now + record.wait;
+        charge.verdict = match record.code {
+            ReplyCode::Fits | ReplyCode::Foreign => Verdict::Fits,
+            ReplyCode::Waits => Verdict::Waits { turn: at },
+            ReplyCode::Limited => Verdict::Refuses { reason: Reason::RateLimited, retry_at: at },
+            ReplyCode::Banned => Verdict::Refuses { reason: Reason::Banned, retry_at: at },
+        };
+        if record.granted > 0 {
+            charge.payment =
+                Payment::Paid(Receipt::Redis { lapses_at: record.lapses_at, is_turn: false });
+        }
+        charge.status = record.status(now);
+        self.cache.touch(charge.key, now, |cached| {
+            if let Some(refusal) = CachedRefusal::of(charge, max_wait, now) {
+                cached.details.get_or_insert_default().refusal = Some(refusal);
+            }
+            let Some(details) = &mut cached.details else { return };
+            if charge.is_paid() {
+                // A charge that has passed makes the remembered time to retry too early.
+                details.refusal = None;
+                details.share.add_own(charge.cost);
+            }
+            details.share.on_total(record.total, now);
+        });
+        self.outage.mirror(charge.key, &charge.quota.rate, record, now);
+    }
+
+    /// Fills in the status of a charge that Redis did not decide, for its headers.
+    pub(super) fn recall_status(&self, charge: &mut Charge, now: Timestamp) {
+        charge.status = self.outage.last_known(charge.key, &charge.quota, now);
+        if matches!(charge.verdict, Verdict::Refuses { reason, .. } if reason != Reason::TooLarge) {
+            let too_little = (charge.cost + charge.floor).saturating_sub(1);
+            charge.status.remaining = charge.status.remaining.min(too_little);
+        }
+    }
+
+    /// What a cost of 1 counts for in an outage.
+    pub(super) fn scale(&self, key: KeyHash) -> u32 {
+        scale_for(
+            self.client.nodes(),
+            self.cache.details(key, |details| details.share.measured).flatten(),
+        )
+    }
+
+    pub(super) fn refund(&self, charge: &Charge, amount: u64, receipt: Receipt) {
+        match receipt {
+            Receipt::Memory => {}
+            Receipt::Redis { lapses_at, is_turn } => {
+                self.cache.forget_refusal(charge.key);
+                let verb = Verb::Refund { lapses_at, is_turn };
+                self.client.post(self.operation(charge.key, &charge.quota.rate, amount, verb));
+            }
+            Receipt::Lease { round } => {
+                self.cache.details(charge.key, |details| {
+                    details.lease.iter_mut().for_each(|lease| lease.refund(amount, round))
+                });
+            }
+            Receipt::Outage { scale } => {
+                self.outage.refund(charge, amount, scale, self.clock.now())
+            }
+        }
+    }
+
+    pub(super) fn surcharge(self: &Arc<Self>, charge: &Charge, amount: u64) {
+        let (limit, charge) = (self.clone(), *charge);
+        self.client.post_then(
+            self.operation(charge.key, &charge.quota.rate, amount, Verb::Add),
+            move |reply| {
+                if matches!(reply, Err(Failure::NotSent)) {
+                    limit.outage.surcharge(
+                        &charge,
+                        amount,
+                        limit.scale(charge.key),
+                        limit.clock.now(),
+                    );
+                }
+            },
+        );
+    }
+
+    /// Tells Redis what was spent in an outage. Its buckets have refilled as if nothing had passed,
+    /// so without this, each outage would end with a fresh burst.
+    fn report_outage_spending(&self) {
+        let now = self.clock.now();
+        for (key, unreported) in self.outage.take_unreported() {
+            let amount = self.outage.still_counted(key, &unreported, self.scale(key), now);
+            if amount > 0 {
+                let (limit, quota) = (self.itself.clone(), unreported.quota);
+                self.client.post_from_hook(
+                    self.operation(key, &quota.rate, amount, Verb::Add),
+                    move |reply| {
+                        if let Some(limit) =
+                            limit.upgrade().filter(|_| matches!(reply, Err(Failure::NotSent)))
+                        {
+                            limit.outage.add_unreported(key, &quota, amount);
+                        }
+                    },
+                );
+            }
+        }
+    }
+
+    async fn ask(
+        &self,
+        key: KeyHash,
+        rate: &Rate,
+        amount: u64,
+        verb: Verb,
+    ) -> Result<Record, Rejection> {
+        let answer =
+            self.client.ask(self.operation(key, rate, amount, verb), |_, records| records[0]);
+        answer.await.map_err(|_| self.unavailable())
+    }
+
+    pub(crate) async fn peek(&self, key: KeyHash, under: QuotaRef) -> Result<Peek, Rejection> {
+        let keeps_quota = under.known_keys_keep_theirs;
+        let record = self.ask(key, &under.quota.rate, 0, Verb::Peek { keeps_quota }).await?;
+        let now = self.clock.now();
+        Ok(if under.quota.is_zero() && !keeps_quota {
+            Peek::never(now)
+        } else {
+            Peek { status: record.status(now), fits_at: now + record.wait }
         })
     }
 
-    fn restart(&self, limit: usize, key: u64, under: QuotaRef, spent: u64) -> RemoteFuture<'_, ()> {
-        Box::pin(async move {
-            let limit = &self.limits[limit];
-            let record = limit.adjust(OpKind::Restart, key, &under, spent).await?;
-            limit.notes.forget_refusal(key);
-            limit.mirror(key, &under.terms, &record, self.clock.now());
-            Ok(())
-        })
-    }
-
-    fn in_memory(&self, limit: usize) -> &LimitState {
-        &self.limits[limit].fallback.account
-    }
-
-    fn waiting(&self, limit: usize) -> usize {
-        self.limits[limit].turns.waiting()
-    }
-
-    fn shared_limit(&self, limit: usize) -> &SharedLimit {
-        &self.limits[limit]
-    }
-
-    fn store(&self) -> StoreSnapshot {
-        self.link.snapshot()
+    pub(crate) async fn restart(
+        &self,
+        key: KeyHash,
+        under: QuotaRef,
+        spent: u64,
+    ) -> Result<(), Rejection> {
+        let verb = Verb::Restart { keeps_quota: under.known_keys_keep_theirs };
+        let record = self.ask(key, &under.quota.rate, spent, verb).await?;
+        self.cache.forget_refusal(key);
+        self.outage.mirror(key, &under.quota.rate, &record, self.clock.now());
+        Ok(())
     }
 }
 
-opaque_debug!(Shared, SharedLimit);
+impl TickHook for RedisLimit {
+    fn on_tick(&self) {
+        self.settle_leases();
+        self.report_outage_spending();
+    }
+
+    fn on_recovery(&self) {
+        self.report_outage_spending();
+    }
+}
+
+opaque_debug!(RedisLimit);

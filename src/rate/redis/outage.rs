@@ -1,202 +1,140 @@
 //! Limiting in memory while Redis fails.
 //!
-//! Every answer from Redis is copied into a ledger that holds the whole quota. In an outage each
-//! request is charged to it as if the other nodes had sent theirs too, so this node gets its
-//! share both of what was left and of what comes back. Afterwards Redis is told what was spent.
+//! Every answer from Redis is copied into a memory store that holds the whole quota. In an outage
+//! each request is charged to it as if the other nodes had each sent one too. So this node gets its
+//! share, both of what was left and of what comes back. Afterwards Redis is told what was spent.
 
+use std::mem;
 use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use super::cache::local;
-use super::limit::{Shared, SharedLimit, standing};
-use crate::error::ConfigError;
-use crate::quota::{Rate, ResolvedQuota};
-use crate::rate::algorithm::counter::{MAX_SPENT, QuotaStatus};
-use crate::rate::charge::{Charge, MaxWait, QuotaRef, Receipt, StoreFailure, Verdict};
-use crate::rate::set::Charges;
-use crate::rate::state::LimitState;
-use crate::redis::link::Failure;
-use crate::redis::wire::{OpKind, Record, ReplyCode};
-use crate::rejection::{Reason, Rejection};
+use super::cache::rehash;
+use crate::limit_info::LimitInfo;
+use crate::quota::{QuotaStatus, Rate, ResolvedQuota};
+use crate::rate::algorithm::count::MAX_SPENT;
+use crate::rate::charge::Charge;
+use crate::rate::memory::store::MemoryStore;
+use crate::rate::settings::QuotaRef;
+use crate::redis::command::{Record, ReplyCode};
+use crate::time::Timestamp;
+use crate::util::key_hash::KeyHash;
 use crate::util::sync::Mutex;
 
-/// The ledger counts in 120ths. A request on one of `n` nodes costs `100 n` of them, which makes
-/// a node's share 1.2 / n: the fifth is for load that is not quite even.
+/// The copy counts in 120ths. A request on one of `n` nodes costs `100 n` of them, which makes a
+/// node's share 1.2 / n. The extra fifth allows for load that is not quite even.
 const PARTS: u64 = 120;
-const EVEN_COST: u64 = 100;
+const PARTS_FOR_EACH_NODE: u64 = 100;
 
 /// Spending on further keys is enforced, but Redis is not told of it afterwards.
 const MAX_UNREPORTED_KEYS: usize = 100_000;
 
-pub(super) struct Fallback {
-    pub(super) account: Arc<LimitState>,
-    unreported: Mutex<AHashMap<u64, (ResolvedQuota, u64)>>,
+pub(crate) struct OutageStore {
+    pub(crate) memory: Arc<MemoryStore>,
+    unreported: Mutex<AHashMap<KeyHash, Unreported>>,
 }
 
-fn in_parts(terms: &ResolvedQuota) -> ResolvedQuota {
-    let Rate { count, capacity, .. } = terms.rate;
-    let rate = Rate { count: count * PARTS, capacity: capacity * PARTS, ..terms.rate };
-    // What is too large was refused before. A request larger than its share goes when all is free.
-    ResolvedQuota { rate, too_large: u64::MAX, ..*terms }
+/// What a key has spent here that Redis does not know of.
+pub(super) struct Unreported {
+    pub(super) quota: ResolvedQuota,
+    pub(super) amount: u64,
 }
 
-impl Fallback {
-    pub(super) fn new(account: &LimitState) -> Result<Self, ConfigError> {
-        let mirror = LimitState::new(
-            account.tag.clone(),
-            in_parts(account.ledger.home()),
-            account.ledger.bounds(),
-        )?;
-        Ok(Self { account: mirror.into(), unreported: Mutex::default() })
+fn rate_in_parts(rate: &Rate) -> Rate {
+    Rate { count: rate.count * PARTS, capacity: rate.capacity * PARTS, ..*rate }
+}
+
+fn in_parts(quota: &ResolvedQuota) -> ResolvedQuota {
+    // A cost that is too large for the whole quota was refused earlier. One that is only larger
+    // than this node's share passes once nothing is spent.
+    ResolvedQuota { rate: rate_in_parts(&quota.rate), too_large: u64::MAX, ..*quota }
+}
+
+pub(super) fn from_parts(status: QuotaStatus) -> QuotaStatus {
+    QuotaStatus { remaining: status.remaining / PARTS, ..status }
+}
+
+/// How many parts a cost of 1 counts for. A measured share is used if it is clearly not an even one.
+pub(super) fn scale_for(nodes: u64, measured_share: Option<f64>) -> u32 {
+    let uneven = measured_share.filter(|share| !(0.67..1.5).contains(&(share * nodes as f64)));
+    let scale = uneven.map_or(PARTS_FOR_EACH_NODE * nodes, |share| {
+        (PARTS_FOR_EACH_NODE as f64 / share.max(0.1 / nodes as f64)) as u64
+    });
+    scale.max(PARTS) as u32
+}
+
+/// The charge to the copy that stands for `amount` of `charge`.
+pub(super) fn scaled(charge: &Charge, amount: u64, scale: u32) -> Charge {
+    let cost = amount.saturating_mul(scale.into()).min(MAX_SPENT);
+    let unpaid = Charge::new(rehash(charge.key), cost, in_parts(&charge.quota));
+    Charge { limit: charge.limit, floor: charge.floor * PARTS, status: charge.status, ..unpaid }
+}
+
+impl OutageStore {
+    pub(super) fn new(limit: Arc<LimitInfo>) -> Self {
+        Self { memory: MemoryStore::new(limit).into(), unreported: Mutex::default() }
     }
 
-    fn owe(&self, key: u64, terms: &ResolvedQuota, amount: u64) {
+    pub(crate) fn change_rate(&self, old: &Rate, new: &Rate, now: Timestamp) {
+        self.memory.change_rate(&rate_in_parts(old), &rate_in_parts(new), now);
+    }
+
+    /// Copies an answer from Redis.
+    pub(super) fn mirror(&self, key: KeyHash, rate: &Rate, record: &Record, now: Timestamp) {
+        let banned_until =
+            if record.code == ReplyCode::Banned { now + record.wait } else { Timestamp::EPOCH };
+        let status = QuotaStatus {
+            remaining: record.remaining.min(rate.capacity) * PARTS,
+            ..record.status(now)
+        };
+        self.memory.overwrite(rehash(key), &rate_in_parts(rate), status, banned_until, now);
+    }
+
+    pub(super) fn last_known(
+        &self,
+        key: KeyHash,
+        quota: &ResolvedQuota,
+        now: Timestamp,
+    ) -> QuotaStatus {
+        from_parts(self.memory.peek(rehash(key), &QuotaRef::exactly(in_parts(quota)), now).status)
+    }
+
+    pub(super) fn add_unreported(&self, key: KeyHash, quota: &ResolvedQuota, amount: u64) {
         let mut unreported = self.unreported.lock();
         if unreported.len() < MAX_UNREPORTED_KEYS || unreported.contains_key(&key) {
-            let (_, owed) = unreported.entry(key).or_insert((*terms, 0));
-            *owed = owed.saturating_add(amount);
-        }
-    }
-}
-
-impl SharedLimit {
-    pub(super) fn mirror(&self, key: u64, terms: &ResolvedQuota, record: &Record, now: u64) {
-        let QuotaStatus { remaining, fresh_at, .. } = standing(record, now);
-        let banned_until = if record.code == ReplyCode::Banned { now + record.after } else { 0 };
-        let (rate, spent) =
-            (in_parts(terms).rate, terms.rate.capacity.saturating_sub(remaining) * PARTS);
-        self.fallback.account.ledger.overwrite(
-            local(key),
-            &rate,
-            spent,
-            fresh_at,
-            banned_until,
-            now,
-        );
-    }
-
-    fn last_known(&self, key: u64, terms: &ResolvedQuota, now: u64) -> QuotaStatus {
-        let (standing, _) = self.fallback.account.ledger.peek(
-            local(key),
-            &QuotaRef::exactly(&in_parts(terms)),
-            now,
-        );
-        QuotaStatus { remaining: standing.remaining / PARTS, ..standing }
-    }
-
-    /// For the headers of a request that Redis did not decide.
-    pub(super) fn recall_standing(&self, charge: &mut Charge, now: u64) {
-        charge.standing = self.last_known(charge.key, self.terms(charge), now);
-        if let Verdict::Refuses { reason, .. } = charge.verdict
-            && reason != Reason::TooLarge
-        {
-            charge.standing.remaining =
-                charge.standing.remaining.min((charge.cost + charge.floor).saturating_sub(1));
+            let spent = unreported.entry(key).or_insert(Unreported { quota: *quota, amount: 0 });
+            spent.amount = spent.amount.saturating_add(amount);
         }
     }
 
-    /// What a cost of 1 counts for. A measured share is used if it is clearly not an even one.
-    fn scale(&self, key: u64) -> u32 {
-        let nodes = self.link.nodes();
-        let measured = self.notes.more(key, |more| more.share.measured).flatten();
-        let uneven = measured.filter(|share| !(0.67..1.5).contains(&(share * nodes as f64)));
-        let scale = uneven.map_or(EVEN_COST * nodes, |share| {
-            (EVEN_COST as f64 / share.max(0.1 / nodes as f64)) as u64
-        });
-        scale.max(PARTS) as u32
+    pub(super) fn take_unreported(&self) -> AHashMap<KeyHash, Unreported> {
+        mem::take(&mut *self.unreported.lock())
     }
 
-    fn local_charge(&self, charge: &Charge, amount: u64, scale: u32) -> Charge {
-        Charge {
-            key: local(charge.key),
-            cost: amount.saturating_mul(scale.into()).min(MAX_SPENT),
-            floor: charge.floor * PARTS,
-            terms: charge.terms.as_ref().map(|terms| in_parts(terms).into()),
-            ..Charge { limit: charge.limit, standing: charge.standing, ..Charge::new(0, 0, None) }
-        }
-    }
-
-    fn note_unreported(&self, charge: &Charge, amount: u64) {
-        self.fallback.owe(charge.key, self.terms(charge), amount);
-    }
-
-    pub(super) fn refund_locally(&self, charge: &Charge, amount: u64, scale: u32) {
-        let refund = self.local_charge(charge, amount, scale);
-        self.fallback.account.ledger.refund(&refund, refund.cost, self.clock.now());
-        if let Some((_, owed)) = self.fallback.unreported.lock().get_mut(&charge.key) {
-            *owed = owed.saturating_sub(amount);
-        }
-    }
-
-    pub(super) fn surcharge_locally(&self, charge: &Charge, amount: u64) {
-        let more = self.local_charge(charge, amount, self.scale(charge.key));
-        self.fallback.account.ledger.surcharge(&more, more.cost, self.clock.now());
-        self.note_unreported(charge, amount);
-    }
-
-    /// Redis refilled during the outage as if nothing had passed. Without this, each outage would
-    /// end with a fresh burst.
-    pub(super) fn report_local_spending(&self) {
-        let (unreported, now) =
-            (std::mem::take(&mut *self.fallback.unreported.lock()), self.clock.now());
-        for (key, (terms, owed)) in unreported {
-            let spent = terms.rate.capacity - self.last_known(key, &terms, now).remaining;
-            let still_counting = (spent * PARTS).div_ceil(self.scale(key).into()).min(owed);
-            if still_counting > 0 {
-                let report =
-                    self.operation(OpKind::Add, key, &terms.rate, still_counting, [0; 4], false);
-                let fallback = self.fallback.clone();
-                self.link
-                    .post_on_resuming(report, move || fallback.owe(key, &terms, still_counting));
-            }
-        }
-    }
-}
-
-impl Shared {
-    /// Decides the charges that are not paid yet, each by its limit's policy.
-    pub(super) async fn fall_back(
+    /// The part of unreported spending that has not lapsed by now.
+    pub(super) fn still_counted(
         &self,
-        charges: &mut Charges,
-        patience: MaxWait,
-        failure: Failure,
-    ) -> Result<(), Rejection> {
-        self.link.stats.fell_back();
-        let (mut in_memory, now) = (Charges::new(), self.clock.now());
-        for charge in charges.iter_mut().filter(|charge| !charge.paid) {
-            let limit = self.limit(charge);
-            limit.recall_standing(charge, now);
-            charge.receipt = Receipt::None;
-            // Someone else's data under a key must neither lock its owner out nor free them.
-            match if failure == Failure::Foreign {
-                StoreFailure::Local
-            } else {
-                limit.account.on_failure
-            } {
-                _ if limit.account.shadow => {}
-                StoreFailure::Allow => {}
-                StoreFailure::Refuse => return Err(limit.unavailable()),
-                StoreFailure::Local => {
-                    let scale = limit.scale(charge.key);
-                    charge.receipt = Receipt::Local(scale);
-                    in_memory.push(limit.local_charge(charge, charge.cost, scale));
-                }
-            }
+        key: KeyHash,
+        unreported: &Unreported,
+        scale: u32,
+        now: Timestamp,
+    ) -> u64 {
+        let spent =
+            unreported.quota.rate.capacity - self.last_known(key, &unreported.quota, now).remaining;
+        (spent * PARTS).div_ceil(scale.into()).min(unreported.amount)
+    }
+
+    pub(super) fn refund(&self, charge: &Charge, amount: u64, scale: u32, now: Timestamp) {
+        let refund = scaled(charge, amount, scale);
+        self.memory.refund(&refund, refund.cost, now);
+        if let Some(unreported) = self.unreported.lock().get_mut(&charge.key) {
+            unreported.amount = unreported.amount.saturating_sub(amount);
         }
-        let _ = self.in_memory.acquire(&mut in_memory, patience).await?;
-        let local = charges
-            .iter_mut()
-            .filter(|charge| !charge.paid && matches!(charge.receipt, Receipt::Local(_)));
-        for (charge, paid) in local.zip(in_memory) {
-            charge.standing =
-                QuotaStatus { remaining: paid.standing.remaining / PARTS, ..paid.standing };
-            charge.paid = true;
-            // A call that went unanswered may have been charged already.
-            if failure == Failure::NotSent {
-                self.limit(charge).note_unreported(charge, charge.cost);
-            }
-        }
-        Ok(())
+    }
+
+    pub(super) fn surcharge(&self, charge: &Charge, amount: u64, scale: u32, now: Timestamp) {
+        let more = scaled(charge, amount, scale);
+        self.memory.surcharge(&more, more.cost, now);
+        self.add_unreported(charge.key, &charge.quota, amount);
     }
 }

@@ -1,96 +1,133 @@
-//! Deciding a request in Redis.
+//! Decides a request against several limits in Redis.
+
+use std::mem;
+use std::sync::Arc;
 
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use super::limit::{Shared, standing};
+use super::limit::RedisLimit;
+use super::outage::{from_parts, scaled};
 use super::turns::{BookedTurn, QueueGuard};
-use crate::clock::SECOND;
-use crate::rate::charge::{Action, Charge, MaxWait, NEVER, Receipt, Verdict};
-use crate::rate::set::{Charges, Step, Tally, rejection};
-use crate::redis::link::{Failure, RedisAnswer};
-use crate::redis::wire::{OpKind, Operation, Record, ReplyCode, micros};
-use crate::rejection::{Reason, Rejection};
+use crate::clock::Clock;
+use crate::rate::charge::{Action, Charge, Charges, MaxWait, Payment, Receipt, Verdict};
+use crate::rate::memory::set::MemorySet;
+use crate::rate::set::{LimitSet, Pending, Step, acquire};
+use crate::rate::tally::Tally;
+use crate::reason::Reason;
+use crate::redis::client::RedisClient;
+use crate::redis::command::{Command, Failure, Operation, Records, Verb};
+use crate::rejection::Rejection;
+use crate::store::StoreFailure;
+use crate::time::{Span, Timestamp};
 
 /// Positions in a request's charges.
 type Indices = SmallVec<[usize; 4]>;
 
-/// Other nodes can take a limit's room between two of our calls. This many for each limit, and
-/// the request is refused.
+/// Other nodes can take a limit's room between two of our calls. After this many calls for each
+/// limit, the request is refused.
 const MAX_ROUNDS: usize = 8;
 
-impl Shared {
-    fn is_open(&self, charge: &Charge) -> bool {
-        !charge.paid && !self.limit(charge).account.shadow
+pub(crate) struct RedisSet {
+    limits: Box<[Arc<RedisLimit>]>,
+    /// The same limits in this node's memory, for when Redis fails.
+    in_outage: Arc<dyn LimitSet>,
+    clock: Clock,
+}
+
+/// Redis's answer to a decision. If the request has left before it is taken, it is refunded.
+struct Decided {
+    client: RedisClient,
+    operation: Operation,
+    records: Records,
+}
+
+impl Decided {
+    fn take(mut self) -> Records {
+        mem::take(&mut self.records)
+    }
+}
+
+impl Drop for Decided {
+    fn drop(&mut self) {
+        for ((key, command), record) in self.operation.0.drain(..).zip(&self.records) {
+            if record.granted > 0 {
+                let verb =
+                    Verb::Refund { lapses_at: record.lapses_at, is_turn: command.books_turn() };
+                self.client.post(Operation::single(key, Command { verb, ..command }));
+            }
+        }
+    }
+}
+
+/// How the charges of one call are asked.
+#[derive(Clone, Copy)]
+struct Round {
+    max_wait: MaxWait,
+    /// The charge that books a turn if it has to wait.
+    queueing: Option<usize>,
+}
+
+impl RedisSet {
+    pub(crate) fn new(limits: Box<[Arc<RedisLimit>]>, clock: &Clock) -> Self {
+        let in_outage =
+            Arc::new(MemorySet::new(limits.iter().map(|limit| limit.outage.memory.clone()), clock));
+        Self { limits, in_outage, clock: clock.clone() }
+    }
+
+    fn client(&self) -> &RedisClient {
+        &self.limits[0].client
+    }
+
+    fn limit(&self, charge: &Charge) -> &Arc<RedisLimit> {
+        &self.limits[charge.limit as usize]
     }
 
     fn tally(&self, charges: &[Charge]) -> Tally {
         let mut tally = Tally::default();
-        for charge in charges.iter().filter(|charge| self.is_open(charge)) {
-            tally.add(charge.limit, self.limit(charge).account.tag.keyed, charge.verdict);
+        for charge in charges.iter().filter(|charge| charge.is_due()) {
+            tally.add(charge.limit, self.limit(charge).info().is_keyed, charge.verdict);
         }
         tally
     }
 
-    fn refusal(&self, tally: &Tally, now: u64) -> Option<Rejection> {
-        let (retry_at, limit, reason) = tally.standing_refusal()?;
-        Some(rejection(&self.limits[limit as usize].account, reason, retry_at, now))
+    fn rejection(&self, tally: &Tally, now: Timestamp) -> Option<Rejection> {
+        tally
+            .refusal()
+            .map(|refusal| refusal.rejection(self.limits[refusal.limit as usize].info(), now))
     }
 
-    /// Settles what this node can by itself: impossible costs, known refusals, and leases.
-    pub(super) fn decide_without_asking(
+    fn undo(&self, charge: &mut Charge) {
+        self.refund(charge, charge.cost);
+        charge.payment = Payment::Unpaid;
+    }
+
+    async fn ask_redis(
         &self,
         charges: &mut [Charge],
-        patience: MaxWait,
-        now: u64,
-    ) -> Step {
-        for charge in charges.iter_mut() {
-            let limit = self.limit(charge);
-            let terms = limit.terms(charge);
-            if !charge.fits_under(terms) {
-                charge.verdict = Verdict::Refuses { reason: Reason::TooLarge, retry_at: NEVER };
-            } else if !limit.account.shadow {
-                limit.consult_notes(charge, patience.under(terms), now);
-            }
-        }
-        let Some(rejection) = self.refusal(&self.tally(charges), now) else {
-            return if charges.iter().all(|charge| charge.paid) {
-                Step::Admitted
-            } else {
-                Step::Queued(None)
-            };
-        };
-        for charge in charges.iter_mut() {
-            let limit = self.limit(charge);
-            if std::mem::take(&mut charge.paid) {
-                limit.refund(charge, charge.cost);
-            }
-            limit.recall_standing(charge, now);
-        }
-        Step::Refused(rejection)
-    }
-
-    /// The caller refunds whatever is paid if this fails.
-    pub(super) async fn ask_redis(
-        &self,
-        charges: &mut Charges,
-        patience: MaxWait,
-        arrived: u64,
+        max_wait: MaxWait,
+        arrived: Timestamp,
     ) -> Result<(), Rejection> {
-        // Shadow limits go in the same batch, each on its own, and take a turn without waiting.
-        let is_shadow = |charge: &Charge| {
-            self.limit(charge).account.shadow && matches!(charge.verdict, Verdict::Fits)
+        // Shadow limits go in the same batch, each on its own. They book turns, and do not wait for them.
+        let is_shadow = |index: &usize| {
+            charges[*index].is_shadow && matches!(charges[*index].verdict, Verdict::Fits)
         };
-        let shadows: Vec<_> = (0..charges.len())
-            .filter(|index| is_shadow(&charges[*index]))
-            .map(|index| {
-                (index, self.link.ask(self.decision(charges, &[index], patience, Some(index))))
-            })
-            .collect();
-        let result = self.enforce(charges, patience, arrived).await;
+        let ask_shadow = |index| {
+            (
+                index,
+                self.send(self.decision(
+                    charges,
+                    &[index],
+                    Round { max_wait, queueing: Some(index) },
+                )),
+            )
+        };
+        let shadows: Vec<_> = (0..charges.len()).filter(is_shadow).map(ask_shadow).collect();
+        let result = self.enforce(charges, max_wait, arrived).await;
         for (index, answer) in shadows {
-            if let Ok(RedisAnswer { records, .. }) = answer.await {
-                self.apply(&mut charges[index], &records[0], 0, self.clock.now());
+            if let Ok(decided) = answer.await {
+                let charge = &mut charges[index];
+                self.limit(charge).apply(charge, &decided.take()[0], Span::ZERO, self.clock.now());
             }
         }
         result
@@ -98,131 +135,172 @@ impl Shared {
 
     async fn enforce(
         &self,
-        charges: &mut Charges,
-        patience: MaxWait,
-        arrived: u64,
+        charges: &mut [Charge],
+        max_wait: MaxWait,
+        arrived: Timestamp,
     ) -> Result<(), Rejection> {
-        // What the last verdicts call for, if it is to wait.
+        // The last round's verdicts, if they call for waiting.
         let mut plan: Option<Tally> = None;
-        for round in 0..MAX_ROUNDS * charges.len() {
-            if charges.iter().all(|charge| !self.is_open(charge)) {
+        for number in 0..MAX_ROUNDS * charges.len() {
+            if !charges.iter().any(Charge::is_due) {
                 return Ok(());
             }
-            let waited = if round == 0 { 0 } else { self.clock.now().saturating_sub(arrived) };
-            let patience = patience.after(waited);
             let action = |index: usize| {
                 let charge = &charges[index];
-                let keyed = self.limit(charge).account.tag.keyed;
-                plan.as_ref().map_or(Action::Charge, |plan| plan.action(charge.limit, keyed))
+                plan.as_ref().map_or(Action::Pay, |plan| {
+                    plan.action(charge.limit, self.limit(charge).info().is_keyed)
+                })
             };
-            let open = (0..charges.len()).filter(|index| self.is_open(&charges[*index]));
-            let asked: Indices = open.filter(|index| action(*index) != Action::Leave).collect();
-            let joining = asked.iter().copied().find(|index| action(*index) == Action::Join);
-            let place = joining
-                .map(|index| QueueGuard::take(self.limit(&charges[index]), &charges[index]))
-                .transpose()?;
+            let due = (0..charges.len()).filter(|index| charges[*index].is_due());
+            let asked: Indices = due.filter(|index| action(*index) != Action::Postpone).collect();
+            let round = Round {
+                max_wait: if number == 0 {
+                    max_wait
+                } else {
+                    max_wait.after(self.clock.now() - arrived)
+                },
+                queueing: asked.iter().copied().find(|index| action(*index) == Action::Queue),
+            };
+            let guard = round.queueing.map(|index| self.enter_queue(charges[index])).transpose()?;
 
-            // The rare ways are boxed, which keeps this future small.
-            match self.ask_for(charges, &asked, patience, joining).await {
-                Err(failure) => return Box::pin(self.fall_back(charges, patience, failure)).await,
+            // The rare cases are boxed, which keeps this future small.
+            match self.ask_for(charges, &asked, round).await {
+                Err(failure) => {
+                    return Box::pin(self.fall_back(charges, round.max_wait, failure)).await;
+                }
                 Ok(false) => {
                     let tally = self.tally(charges);
-                    self.refusal(&tally, self.clock.now()).map_or(Ok(()), Err)?;
+                    self.rejection(&tally, self.clock.now()).map_or(Ok(()), Err)?;
                     plan = Some(tally);
                 }
                 Ok(true) => {
                     plan = None;
-                    if let Some((index, place)) = joining.zip(place) {
-                        Box::pin(self.await_turn(&mut charges[index], place)).await;
+                    if let Some((index, guard)) = round.queueing.zip(guard) {
+                        Box::pin(self.wait_for_turn(&mut charges[index], guard)).await;
                     }
                 }
             }
         }
-        let open = charges.iter().find(|charge| self.is_open(charge));
-        open.map_or(Ok(()), |charge| {
-            Err(rejection(&self.limit(charge).account, Reason::TimedOut, SECOND, 0))
+        charges.iter().find(|charge| charge.is_due()).map_or(Ok(()), |charge| {
+            let rejection =
+                Rejection::by(self.limit(charge).info(), Reason::TimedOut, Some(Span::SECOND));
+            Err(rejection.at_position(charge.limit))
         })
     }
 
-    /// While it waits the turn is the line's, which gives back its last one if a waiter leaves.
-    async fn await_turn(&self, charge: &mut Charge, place: QueueGuard<'_>) {
-        let (Verdict::Waits { turn }, Receipt::Redis(receipt)) = (charge.verdict, charge.receipt)
+    fn enter_queue(
+        &self,
+        charge: Charge,
+    ) -> Result<Box<QueueGuard<'_, impl Fn(BookedTurn)>>, Rejection> {
+        let limit = self.limit(&charge);
+        let give_back = move |turn: BookedTurn| {
+            limit.refund(
+                &charge,
+                charge.cost,
+                Receipt::Redis { lapses_at: turn.lapses_at, is_turn: true },
+            );
+        };
+        limit
+            .turns
+            .enter(&charge, limit.settings().max_waiting, give_back)
+            .map(Box::new)
+            .ok_or_else(|| {
+                let wait = if let Verdict::Waits { turn } = charge.verdict {
+                    turn - self.clock.now()
+                } else {
+                    Span::SECOND
+                };
+                Rejection::by(limit.info(), Reason::QueueFull, Some(wait)).at_position(charge.limit)
+            })
+    }
+
+    /// While the request waits, its turn belongs to the queue, which refunds it if the request leaves.
+    async fn wait_for_turn(
+        &self,
+        charge: &mut Charge,
+        guard: Box<QueueGuard<'_, impl Fn(BookedTurn)>>,
+    ) {
+        let (Verdict::Waits { turn }, Payment::Paid(Receipt::Redis { lapses_at, .. })) =
+            (charge.verdict, charge.payment)
         else {
             return;
         };
-        charge.paid = false;
-        if let Some(slot) = place.wait(BookedTurn { at: turn, receipt }).await {
-            (charge.paid, charge.receipt) = (true, Receipt::Turn(slot.receipt));
+        charge.payment = Payment::Unpaid;
+        if let Some(turn) = guard.wait(BookedTurn { at: turn, lapses_at }, &self.clock).await {
+            charge.payment =
+                Payment::Paid(Receipt::Redis { lapses_at: turn.lapses_at, is_turn: true });
         }
     }
 
-    fn decision(
-        &self,
-        charges: &[Charge],
-        asked: &[usize],
-        patience: MaxWait,
-        joining: Option<usize>,
-    ) -> Operation {
-        let ask = |index: &usize| {
-            let charge = &charges[*index];
-            let limit = self.limit(charge);
-            let terms = limit.terms(charge);
-            let max_wait = if charge.floor > 0 { 0 } else { patience.under(terms) };
-            let ban = limit.account.ledger.ban();
-            let numbers = [charge.floor, max_wait / 1_000, terms.max_wait / 1_000, micros(ban)];
-            limit.ask(charge.key, &terms.rate, charge.cost, numbers, joining == Some(*index))
-        };
-        let mut operation =
-            Operation { kind: OpKind::Decide, asks: SmallVec::with_capacity(asked.len()) };
-        asked.iter().for_each(|index| operation.asks.push(ask(index)));
+    fn decision(&self, charges: &[Charge], asked: &[usize], round: Round) -> Operation {
+        let mut operation = Operation(SmallVec::with_capacity(asked.len()));
+        for index in asked {
+            let charge @ Charge { floor, quota, .. } = &charges[*index];
+            let verb = Verb::Decide {
+                floor: *floor,
+                max_wait: if *floor > 0 { Span::ZERO } else { round.max_wait.under(quota) },
+                quota_max_wait: quota.max_wait,
+                ban: self.limit(charge).settings().ban,
+                books_turn: round.queueing == Some(*index),
+            };
+            operation.0.push(self.limit(charge).command(
+                charge.key,
+                &quota.rate,
+                charge.cost,
+                verb,
+            ));
+        }
         operation
     }
 
-    /// Charges all of `asked` or none, and says which.
+    fn send(&self, decision: Operation) -> impl Future<Output = Result<Decided, Failure>> + use<> {
+        let client = self.client().clone();
+        self.client().ask(decision, |operation, records| Decided { client, operation, records })
+    }
+
+    /// Charges all of `asked` or none, and returns which.
     async fn ask_for(
         &self,
         charges: &mut [Charge],
         asked: &Indices,
-        patience: MaxWait,
-        joining: Option<usize>,
+        round: Round,
     ) -> Result<bool, Failure> {
-        let whole = self.decision(charges, asked, patience, joining);
-        let tag = |index: usize| whole.asks[index].0.tag();
-        if self.link.is_cluster() && (1..asked.len()).any(|index| tag(index) != tag(0)) {
+        let decision = self.decision(charges, asked, round);
+        let tag = |index: usize| decision.0[index].0.tag();
+        if self.client().is_cluster() && (1..asked.len()).any(|index| tag(index) != tag(0)) {
             let by_tag = (0..asked.len()).map(|index| (tag(index), asked[index])).collect();
-            return Box::pin(self.ask_apart(charges, by_tag, patience, joining)).await;
+            return Box::pin(self.ask_each_slot(charges, by_tag, round)).await;
         }
-        let answer = self.link.ask(whole).await?;
-        Ok(self.apply_all(charges, asked, &answer, patience))
+        let decided = self.send(decision).await?;
+        Ok(self.apply_all(charges, asked, decided, round))
     }
 
-    /// A script reaches one slot only, so the slots are charged apart, and refunded if need be.
-    async fn ask_apart(
+    /// A script reaches only one slot of a cluster. So each slot is charged by itself, and refunded
+    /// if another refuses.
+    async fn ask_each_slot(
         &self,
         charges: &mut [Charge],
         mut by_tag: Vec<(u64, usize)>,
-        patience: MaxWait,
-        joining: Option<usize>,
+        round: Round,
     ) -> Result<bool, Failure> {
         by_tag.sort_unstable();
         let groups: Vec<Indices> = by_tag
             .chunk_by(|a, b| a.0 == b.0)
             .map(|group| group.iter().map(|(_, index)| *index).collect())
             .collect();
-        let asks = groups
-            .iter()
-            .map(|group| self.link.ask(self.decision(charges, group, patience, joining)));
-        let answers = join_all(asks).await;
+        let answers =
+            join_all(groups.iter().map(|group| self.send(self.decision(charges, group, round))))
+                .await;
         let mut result = Ok(true);
         for (group, answer) in groups.iter().zip(answers) {
-            let charged = answer.map(|answer| self.apply_all(charges, group, &answer, patience));
-            result = result.and_then(|all| Ok(charged? && all));
+            let is_charged = answer.map(|decided| self.apply_all(charges, group, decided, round));
+            result = result.and_then(|all| Ok(is_charged? && all));
         }
         for (_, index) in by_tag.iter().filter(|_| result != Ok(true)) {
             let charge = &mut charges[*index];
-            if std::mem::take(&mut charge.paid) {
-                self.limit(charge).refund(charge, charge.cost);
-                charge.standing.remaining += charge.cost;
+            if charge.is_paid() {
+                self.undo(charge);
+                charge.status.remaining += charge.cost;
             }
         }
         result
@@ -232,29 +310,107 @@ impl Shared {
         &self,
         charges: &mut [Charge],
         asked: &[usize],
-        answer: &RedisAnswer,
-        patience: MaxWait,
+        decided: Decided,
+        round: Round,
     ) -> bool {
-        let now = self.clock.now();
-        for (index, record) in asked.iter().zip(&answer.records) {
+        let (records, now) = (decided.take(), self.clock.now());
+        for (index, record) in asked.iter().zip(&records) {
             let charge = &mut charges[*index];
-            let max_wait = patience.under(self.limit(charge).terms(charge));
-            self.apply(charge, record, max_wait, now);
+            self.limit(charge).apply(charge, record, round.max_wait.under(&charge.quota), now);
         }
-        answer.records[0].granted > 0
+        records[0].granted > 0
     }
 
-    fn apply(&self, charge: &mut Charge, record: &Record, max_wait: u64, now: u64) {
-        let (limit, at) = (self.limit(charge), now + record.after);
-        charge.verdict = match record.code {
-            ReplyCode::Fits | ReplyCode::Foreign => Verdict::Fits,
-            ReplyCode::Waits => Verdict::Waits { turn: at },
-            ReplyCode::Limited => Verdict::Refuses { reason: Reason::RateLimited, retry_at: at },
-            ReplyCode::Banned => Verdict::Refuses { reason: Reason::Banned, retry_at: at },
-        };
-        (charge.paid, charge.receipt) = (record.granted > 0, Receipt::Redis(record.receipt));
-        charge.standing = standing(record, now);
-        limit.note_answer(charge, record, max_wait, now);
-        limit.mirror(charge.key, limit.terms(charge), record, now);
+    /// Decides the charges that are not paid yet, each by its limit's failure policy.
+    async fn fall_back(
+        &self,
+        charges: &mut [Charge],
+        max_wait: MaxWait,
+        failure: Failure,
+    ) -> Result<(), Rejection> {
+        self.client().count_fallback();
+        let (mut local, mut scales, now) = (Charges::new(), Vec::new(), self.clock.now());
+        for (index, charge) in
+            charges.iter_mut().enumerate().filter(|(_, charge)| !charge.is_paid())
+        {
+            let limit = self.limit(charge);
+            limit.recall_status(charge, now);
+            match limit.settings().on_failure.after(failure) {
+                _ if charge.is_shadow => {}
+                StoreFailure::Allow => {}
+                StoreFailure::Refuse => return Err(limit.unavailable().at_position(charge.limit)),
+                StoreFailure::Local => {
+                    let scale = limit.scale(charge.key);
+                    scales.push((index, scale));
+                    local.push(scaled(charge, charge.cost, scale));
+                }
+            }
+        }
+        let (local, _) = acquire(&self.in_outage, &self.clock, local, max_wait).await?;
+        for ((index, scale), paid) in scales.into_iter().zip(local) {
+            let charge = &mut charges[index];
+            (charge.status, charge.payment) =
+                (from_parts(paid.status), Payment::Paid(Receipt::Outage { scale }));
+            // A call that went unanswered may have been charged in Redis already.
+            if failure == Failure::NotSent {
+                self.limit(charge).outage.add_unreported(charge.key, &charge.quota, charge.cost);
+            }
+        }
+        Ok(())
     }
 }
+
+impl LimitSet for RedisSet {
+    /// Settles what this node can by itself: impossible costs, recent refusals, and leases.
+    fn decide(&self, charges: &mut [Charge], max_wait: MaxWait, now: Timestamp) -> Step {
+        for charge in charges.iter_mut() {
+            if charge.is_too_large() {
+                charge.verdict = Verdict::TOO_LARGE;
+            } else if !charge.is_shadow {
+                self.limit(charge).decide_from_cache(charge, max_wait.under(&charge.quota), now);
+            }
+        }
+        let Some(rejection) = self.rejection(&self.tally(charges), now) else {
+            return if charges.iter().all(Charge::is_paid) {
+                Step::Admitted
+            } else {
+                Step::Pending
+            };
+        };
+        for charge in charges.iter_mut() {
+            self.undo(charge);
+            self.limit(charge).recall_status(charge, now);
+        }
+        Step::Refused(rejection)
+    }
+
+    fn wait<'a>(
+        &'a self,
+        charges: &'a mut [Charge],
+        max_wait: MaxWait,
+        arrived: Timestamp,
+    ) -> Pending<'a> {
+        Box::pin(self.ask_redis(charges, max_wait, arrived))
+    }
+
+    /// Redis has given the verdict already, along with the others.
+    fn decide_shadow(&self, charge: &mut Charge, now: Timestamp) -> Option<Rejection> {
+        charge.verdict.rejection(self.limit(charge).info(), now)
+    }
+
+    fn refund(&self, charge: &Charge, amount: u64) {
+        if let Payment::Paid(receipt) = charge.payment
+            && amount > 0
+        {
+            self.limit(charge).refund(charge, amount, receipt);
+        }
+    }
+
+    fn surcharge(&self, charge: &Charge, amount: u64) {
+        if charge.is_paid() && amount > 0 {
+            self.limit(charge).surcharge(charge, amount);
+        }
+    }
+}
+
+opaque_debug!(RedisSet);

@@ -1,7 +1,7 @@
 //! This node's waiters, and the turns that it has booked for them in Redis.
 //!
 //! They are two lists, and the n-th waiter takes the n-th turn. So whichever waiter leaves, it is
-//! the last turn that is spare, and that one Redis can take back.
+//! the last turn that becomes spare, and that is the one which Redis can take back.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -9,89 +9,144 @@ use std::task::{Poll, Waker, ready};
 
 use ahash::AHashMap;
 
-use super::limit::SharedLimit;
-use crate::clock::{Alarm, SECOND};
-use crate::quota::{Rate, Shape};
-use crate::rate::charge::{Charge, Verdict};
-use crate::rate::memory::queue::TIMER_SLACK;
-use crate::rate::set::rejection;
-use crate::rate::waiting::backstop;
-use crate::rejection::{Reason, Rejection};
+use crate::clock::{Alarm, Clock, TIMER_SLACK};
+use crate::quota::Shape;
+use crate::rate::charge::Charge;
+use crate::rate::set::next_check;
+use crate::time::Timestamp;
+use crate::util::key_hash::KeyHash;
 use crate::util::list::{List, NodeId, Nodes};
 use crate::util::sync::{Mutex, Wakeups};
 
+/// Queues that have emptied keep their memory, up to this many waiters.
+const WAITERS_KEPT: usize = 1_024;
+
 #[derive(Clone, Copy)]
 pub(super) struct BookedTurn {
-    pub(super) at: u64,
-    pub(super) receipt: u64,
+    pub(super) at: Timestamp,
+    /// What a refund of it must give to Redis.
+    pub(super) lapses_at: u64,
 }
 
 #[derive(Default)]
-pub(super) struct BookedTurns(Mutex<Queues>);
+pub(crate) struct BookedTurns(Mutex<Queues>);
+
+/// Waiters can swap turns only if they cost the same, so each key has a queue for each cost.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct QueueId {
+    key: KeyHash,
+    cost: u64,
+}
 
 #[derive(Default)]
 struct Queues {
-    /// Only turns of one cost can change hands, so a line is for a key and a cost.
-    lines: AHashMap<(u64, u64), TurnQueue>,
-    places_by_key: AHashMap<u64, usize>,
-    places: usize,
-    waiters: Nodes<Waiter>,
+    by_id: AHashMap<QueueId, TurnQueue>,
+    /// These count requests from before their turns are booked.
+    waiting_by_key: AHashMap<KeyHash, u32>,
+    waiting: usize,
+    waiters: Nodes<TurnWaiter>,
 }
 
 #[derive(Default)]
 struct TurnQueue {
     waiters: List,
-    slots: VecDeque<BookedTurn>,
+    turns: VecDeque<BookedTurn>,
 }
 
 #[derive(Default)]
-struct Waiter {
+struct TurnWaiter {
     waker: Option<Waker>,
-    /// Its turn has come, or it has lost its turn and must book again.
-    answer: Option<Option<BookedTurn>>,
+    answer: Option<TurnAnswer>,
 }
 
-/// Counts against the bounds on waiting, from before a turn is booked.
-pub(super) struct QueueGuard<'a> {
-    limit: &'a SharedLimit,
-    key: u64,
-    cost: u64,
-    rate: Rate,
+#[derive(Clone, Copy)]
+enum TurnAnswer {
+    Granted(BookedTurn),
+    /// The turn is long past, and the waiter must book another.
+    Forfeited,
+}
+
+impl TurnAnswer {
+    fn granted(self) -> Option<BookedTurn> {
+        if let Self::Granted(turn) = self { Some(turn) } else { None }
+    }
+}
+
+/// Counts a request as waiting until it is dropped. If it leaves a turn spare, `give_back` gets that.
+pub(super) struct QueueGuard<'a, F: Fn(BookedTurn)> {
+    turns: &'a BookedTurns,
+    id: QueueId,
+    is_paced: bool,
     waiter: Option<NodeId>,
+    give_back: F,
 }
 
 impl BookedTurns {
-    pub(super) fn waiting(&self) -> usize {
-        self.0.lock().places
+    pub(crate) fn waiting(&self) -> usize {
+        self.0.lock().waiting
+    }
+
+    /// Returns `None` if too many wait already, for this key or for all.
+    pub(super) fn enter<F: Fn(BookedTurn)>(
+        &self,
+        charge: &Charge,
+        max_waiting: usize,
+        give_back: F,
+    ) -> Option<QueueGuard<'_, F>> {
+        let mut queues = self.0.lock();
+        let of_key = queues.waiting_by_key.get(&charge.key).copied().unwrap_or(0);
+        if of_key >= charge.quota.max_queue || queues.waiting >= max_waiting {
+            return None;
+        }
+        queues.waiting_by_key.insert(charge.key, of_key + 1);
+        queues.waiting += 1;
+        let (id, is_paced) = (
+            QueueId { key: charge.key, cost: charge.cost },
+            charge.quota.rate.shape == Shape::Bucket,
+        );
+        Some(QueueGuard { turns: self, id, is_paced, waiter: None, give_back })
     }
 }
 
 impl Queues {
-    /// Serves the turns that have come, and gives the time of the next if it is `awake`'s.
+    fn join(&mut self, id: QueueId, booked: BookedTurn, wakeups: &mut Wakeups) -> NodeId {
+        let (queue, waiter) =
+            (self.by_id.entry(id).or_default(), self.waiters.insert(TurnWaiter::default()));
+        let index = queue.turns.partition_point(|turn| turn.at <= booked.at);
+        if let Some(first) = queue.waiters.front().filter(|_| index == 0) {
+            wakeups.take(&mut self.waiters[first].waker);
+        }
+        queue.turns.insert(index, booked);
+        self.waiters.push_back(&mut queue.waiters, waiter);
+        waiter
+    }
+
+    /// Serves the turns that have come. Returns the time of the next, if that is the waiter `awake`'s.
     fn serve(
         &mut self,
-        id: (u64, u64),
+        id: QueueId,
         awake: NodeId,
-        paced: bool,
-        now: u64,
+        is_paced: bool,
+        now: Timestamp,
         wakeups: &mut Wakeups,
-    ) -> Option<u64> {
-        let Self { lines, waiters, .. } = self;
-        let line = lines.get_mut(&id)?;
-        let was_first = line.waiters.front();
-        while let Some(slot) = line.slots.front().copied().filter(|slot| slot.at <= now) {
-            line.slots.pop_front();
-            // After a stall the backlog must not leave at once. BookedTurns that are long past are
-            // forfeit, and the last waiters book new ones.
+    ) -> Option<Timestamp> {
+        let Self { by_id, waiters, .. } = self;
+        let queue = by_id.get_mut(&id)?;
+        let was_first = queue.waiters.front();
+        while let Some(turn) = queue.turns.front().copied().filter(|turn| turn.at <= now) {
+            queue.turns.pop_front();
+            // After a stall, the backlog must not all leave at once. So turns that are long past
+            // are forfeited, and the last waiters book new ones.
             let is_stale =
-                paced && line.slots.front().is_some_and(|next| next.at + TIMER_SLACK <= now);
-            let id = if is_stale { line.waiters.back() } else { line.waiters.front() }?;
-            waiters.unlink(&mut line.waiters, id);
-            waiters[id].answer = Some((!is_stale).then_some(slot));
-            wakeups.take(&mut waiters[id].waker);
+                is_paced && queue.turns.front().is_some_and(|next| next.at + TIMER_SLACK <= now);
+            let waiter = if is_stale { queue.waiters.back() } else { queue.waiters.front() }?;
+            waiters.unlink(&mut queue.waiters, waiter);
+            waiters[waiter].answer =
+                Some(if is_stale { TurnAnswer::Forfeited } else { TurnAnswer::Granted(turn) });
+            wakeups.take(&mut waiters[waiter].waker);
         }
-        let Some((first, next)) = line.waiters.front().zip(line.slots.front()) else {
-            lines.remove(&id);
+        let Some((first, next)) = queue.waiters.front().zip(queue.turns.front()) else {
+            by_id.remove(&id);
             return None;
         };
         if Some(first) != was_first {
@@ -99,96 +154,66 @@ impl Queues {
         }
         (first == awake).then_some(next.at)
     }
-}
 
-impl<'a> QueueGuard<'a> {
-    pub(super) fn take(limit: &'a SharedLimit, charge: &Charge) -> Result<Self, Rejection> {
-        let (terms, mut lines) = (limit.terms(charge), limit.turns.0.lock());
-        let of_key = lines.places_by_key.get(&charge.key).copied().unwrap_or(0);
-        if of_key >= terms.max_queue || lines.places >= limit.account.ledger.bounds().max_waiting {
-            let now = limit.clock.now();
-            let turn =
-                if let Verdict::Waits { turn } = charge.verdict { turn } else { now + SECOND };
-            return Err(rejection(&limit.account, Reason::QueueFull, turn, now));
-        }
-        lines.places_by_key.insert(charge.key, of_key + 1);
-        lines.places += 1;
-        Ok(Self { limit, key: charge.key, cost: charge.cost, rate: terms.rate, waiter: None })
-    }
-
-    /// Adds `booked` to the line's turns and waits for one. `None` if it must book again.
-    pub(super) async fn wait(mut self, booked: BookedTurn) -> Option<BookedTurn> {
-        let (limit, line_id) = (self.limit, (self.key, self.cost));
-        let id = *self.waiter.insert(self.join(booked));
-        let mut alarm = Alarm::new(&limit.clock);
-        poll_fn(|cx| {
-            loop {
-                let (mut wakeups, now) = (Wakeups::default(), limit.clock.now());
-                let mut lines = limit.turns.0.lock();
-                lines.waiters[id].waker = None;
-                let own_turn =
-                    lines.serve(line_id, id, self.rate.shape == Shape::Bucket, now, &mut wakeups);
-                if let Some(answer) = lines.waiters[id].answer {
-                    lines.waiters.remove(id);
-                    self.waiter = None;
-                    return Poll::Ready(answer);
-                }
-                lines.waiters[id].waker = Some(cx.waker().clone());
-                drop(lines);
-                ready!(alarm.poll(own_turn.unwrap_or_else(|| backstop(booked.at, now)), cx));
-            }
-        })
-        .await
-    }
-
-    fn join(&self, booked: BookedTurn) -> NodeId {
-        let mut wakeups = Wakeups::default();
-        let Queues { lines, waiters, .. } = &mut *self.limit.turns.0.lock();
-        let (line, id) =
-            (lines.entry((self.key, self.cost)).or_default(), waiters.insert(Waiter::default()));
-        let index = line.slots.partition_point(|slot| slot.at <= booked.at);
-        if let Some(first) = line.waiters.front().filter(|_| index == 0) {
-            wakeups.take(&mut waiters[first].waker);
-        }
-        line.slots.insert(index, booked);
-        waiters.push_back(&mut line.waiters, id);
-        id
-    }
-
-    /// Leaves the line, and gives the turn that is now spare.
-    fn leave(&self, id: NodeId, state: &mut Queues, wakeups: &mut Wakeups) -> Option<BookedTurn> {
-        let Queues { lines, waiters, .. } = state;
-        let spare = waiters[id].answer.unwrap_or_else(|| {
-            let line = lines.get_mut(&(self.key, self.cost))?;
-            waiters.unlink(&mut line.waiters, id);
-            let spare = line.slots.pop_back();
-            match line.waiters.front() {
+    /// Removes a waiter, and returns the turn that is now spare.
+    fn leave(&mut self, id: QueueId, waiter: NodeId, wakeups: &mut Wakeups) -> Option<BookedTurn> {
+        let Self { by_id, waiters, .. } = self;
+        let spare = waiters[waiter].answer.map(TurnAnswer::granted).unwrap_or_else(|| {
+            let queue = by_id.get_mut(&id)?;
+            waiters.unlink(&mut queue.waiters, waiter);
+            let spare = queue.turns.pop_back();
+            match queue.waiters.front() {
                 Some(first) => wakeups.take(&mut waiters[first].waker),
-                None => _ = lines.remove(&(self.key, self.cost)),
+                None => _ = by_id.remove(&id),
             }
             spare
         });
-        wakeups.take(&mut waiters.remove(id).waker);
+        wakeups.take(&mut waiters.remove(waiter).waker);
         spare
     }
 }
 
-impl Drop for QueueGuard<'_> {
+impl<F: Fn(BookedTurn)> QueueGuard<'_, F> {
+    /// Adds `booked` to the queue's turns, and waits for one. Returns `None` if it must book again.
+    pub(super) async fn wait(mut self, booked: BookedTurn, clock: &Clock) -> Option<BookedTurn> {
+        let mut wakeups = Wakeups::default();
+        let waiter = *self.waiter.insert(self.turns.0.lock().join(self.id, booked, &mut wakeups));
+        drop(wakeups);
+        let mut alarm = Alarm::new(clock);
+        poll_fn(|cx| {
+            loop {
+                let (mut wakeups, now) = (Wakeups::default(), clock.now());
+                let mut queues = self.turns.0.lock();
+                queues.waiters[waiter].waker = None;
+                let own_turn = queues.serve(self.id, waiter, self.is_paced, now, &mut wakeups);
+                if let Some(answer) = queues.waiters[waiter].answer {
+                    queues.waiters.remove(waiter);
+                    self.waiter = None;
+                    return Poll::Ready(answer.granted());
+                }
+                queues.waiters[waiter].waker = Some(cx.waker().clone());
+                drop(queues);
+                ready!(alarm.poll(own_turn.unwrap_or_else(|| next_check(booked.at, now)), cx));
+            }
+        })
+        .await
+    }
+}
+
+impl<F: Fn(BookedTurn)> Drop for QueueGuard<'_, F> {
     fn drop(&mut self) {
         let mut wakeups = Wakeups::default();
-        let mut lines = self.limit.turns.0.lock();
-        let spare = self.waiter.and_then(|id| self.leave(id, &mut lines, &mut wakeups));
-        lines.places -= 1;
-        match lines.places_by_key.get_mut(&self.key) {
-            Some(places) if *places > 1 => *places -= 1,
-            _ => _ = lines.places_by_key.remove(&self.key),
+        let mut queues = self.turns.0.lock();
+        let spare = self.waiter.and_then(|waiter| queues.leave(self.id, waiter, &mut wakeups));
+        queues.waiting -= 1;
+        match queues.waiting_by_key.get_mut(&self.id.key) {
+            Some(waiting) if *waiting > 1 => *waiting -= 1,
+            _ => _ = queues.waiting_by_key.remove(&self.id.key),
         }
-        if lines.places == 0 && lines.waiters.capacity() > 1_024 {
-            *lines = Queues::default();
+        if queues.waiting == 0 && queues.waiters.capacity() > WAITERS_KEPT {
+            *queues = Queues::default();
         }
-        drop(lines);
-        if let Some(slot) = spare {
-            self.limit.refund_in_redis(self.key, &self.rate, self.cost, slot.receipt, true);
-        }
+        drop(queues);
+        spare.into_iter().for_each(&self.give_back);
     }
 }

@@ -1,8 +1,8 @@
--- The algorithms of src/algorithm, in microseconds. The files here run as one script.
+-- The algorithms of src/rate/algorithm, in microseconds. The files here run as one script.
 --
--- Unlike in memory, a request that waits is charged on arrival, as of its turn.
+-- Unlike in memory, a request that waits is charged when it arrives, as of its turn.
 --
--- Redis makes every function anew on each call, so those that few calls need are made on demand.
+-- Redis creates every function anew on each call. So those that few calls need are made on demand.
 
 ---@class Rate
 ---@field signature string the packed form, which starts a key's value
@@ -10,42 +10,53 @@
 ---@field count number
 ---@field period number
 ---@field capacity number
----@field detail number the offset from UTC, or the length of a slot
+---@field offset number for a window, the offset from UTC
+---@field slot number for a log, how long hits are merged
 ---@field algorithm Algorithm
 
----One key. What `x`, `y`, `z` and `w` mean is up to its algorithm.
+---What one node holds of a key: a lease, or permits.
+---@class Hold
+---@field amount number
+---@field lapses_at number
+
+---One key. Of the fields that belong to an algorithm, it uses only its own algorithm's.
 ---@class State
 ---@field key string
 ---@field rate Rate
----@field at number the present, which never goes back
----@field x number
----@field y number
----@field z number
----@field w number
----@field total number all that was ever charged
+---@field now number it never goes back
+---@field missing number bucket: the tokens that are spent, times the period
+---@field ends_at number window: when it ends
+---@field spent number window: what is spent in it
+---@field opens_at number window: when it opens, if waiters have opened it ahead of time
+---@field lapsed_total number log: the running total of the hits that have lapsed
+---@field newest_total number log: the running total of all hits
+---@field slot_ends_at number log: until when further hits merge into the newest
+---@field newest_at number log: the time of the newest hit
+---@field has_hits? boolean log: whether the key is a sorted set with older hits that count
+---@field lapsed_at? number log: hits up to this time are to be removed
+---@field charged number all that was ever charged
 ---@field banned_until number
----@field surplus number
+---@field surplus number spending that a smaller quota could not hold
 ---@field surplus_until number
----@field holds? table<number, number[]> each node's amount, and when it lapses
----@field held number
----@field is_set? boolean whether the key is a sorted set in Redis
----@field has_hits? boolean whether that set holds hits that count
----@field lapsed_at? number hits up to this time are to be removed
+---@field holds? table<number, Hold> by node
+---@field held number the sum of the holds
 ---@field changed? boolean
 
 ---@class Algorithm
----@field advance fun(s: State, now: number)
----@field spent fun(s: State): number
----@field earliest fun(s: State, cost: number): number
----@field charge fun(s: State, cost: number, turn: number)
----@field refund fun(s: State, amount: number, lapses_at: number)
----@field fresh_at fun(s: State): number
----@field convert fun(s: State, old: Rate) from another quota of the same algorithm
----@field open? fun(s: State) starts the span within which a lease counts
+---@field fields string[] the names of its four numbers in a key's value
+---@field advance fun(state: State, now: number)
+---@field spent fun(state: State): number
+---@field earliest fun(state: State, cost: number): number
+---@field charge fun(state: State, cost: number, turn: number)
+---@field refund fun(state: State, amount: number, lapses_at: number)
+---@field fresh_at fun(state: State): number
+---@field convert fun(state: State, old: Rate) comes from another quota of the same algorithm
+---@field open? fun(state: State) starts the span within which a lease counts
 
 local call, pack, unpack_bytes = redis.call, struct.pack, struct.unpack
 local ceil, floor, max, min = math.ceil, math.floor, math.max, math.min
 
+-- The algorithm's byte in a key's value. A month's has its billing day added.
 local BUCKET, LOG, ANCHORED, CLOCK, MONTH = 1, 2, 3, 4, 100
 
 ---Lua prints only 14 digits by itself.
@@ -55,46 +66,57 @@ local function whole(number)
   return string.format('%.0f', number)
 end
 
--- `x` is what is missing from the bucket, in parts of which a token has `period`.
+---Forgets all that a key has spent.
+---@param state State
+local function clear(state)
+  for _, field in ipairs(state.rate.algorithm.fields) do
+    state[field] = 0
+  end
+  state.has_hits = nil
+end
+
 ---@type Algorithm
 local bucket = {
-  advance = function(s, now)
-    local missing = s.x - (now - s.at) * s.rate.count
-    s.x = missing > 0 and missing or 0
+  fields = { 'missing', 'unused', 'unused', 'unused' },
+  advance = function(state, now)
+    local missing = state.missing - (now - state.now) * state.rate.count
+    state.missing = missing > 0 and missing or 0
   end,
-  spent = function(s)
-    return ceil(s.x / s.rate.period)
+  spent = function(state)
+    return ceil(state.missing / state.rate.period)
   end,
-  earliest = function(s, cost)
-    local rate = s.rate
-    local short = s.x - (rate.capacity - cost) * rate.period
-    return short > 0 and s.at + ceil(short / rate.count) or s.at
+  earliest = function(state, cost)
+    local rate = state.rate
+    local shortfall = state.missing - (rate.capacity - cost) * rate.period
+    return shortfall > 0 and state.now + ceil(shortfall / rate.count) or state.now
   end,
-  charge = function(s, cost, _)
-    s.x = s.x + cost * s.rate.period
+  charge = function(state, cost, _)
+    state.missing = state.missing + cost * state.rate.period
   end,
-  refund = function(s, amount, lapses_at)
-    s.x = max(0, s.x - min(amount * s.rate.period, max(0, lapses_at - s.at) * s.rate.count))
+  refund = function(state, amount, lapses_at)
+    local still_counted = max(0, lapses_at - state.now) * state.rate.count
+    state.missing = max(0, state.missing - min(amount * state.rate.period, still_counted))
   end,
-  fresh_at = function(s)
-    return s.at + ceil(s.x / s.rate.count)
+  fresh_at = function(state)
+    return state.now + ceil(state.missing / state.rate.count)
   end,
-  convert = function(s, old)
-    s.x = min(ceil(s.x / old.period * s.rate.period), s.rate.capacity * s.rate.period)
+  convert = function(state, old)
+    local rate = state.rate
+    state.missing = min(ceil(state.missing / old.period * rate.period), rate.capacity * rate.period)
   end,
 }
 
 ---@return Algorithm
 local function make_window()
-  local DAY = 86400e6
+  local DAY, DAYS_IN_A_MONTH, DAYS_BEFORE_1970 = 86400e6, 30.436875, 719468
 
-  ---The day since 1970 on which a month starts, with months counted from March of the year 0.
-  ---@param month number
+  ---The day since 1970 on which a month starts, as in calendar.rs.
+  ---@param month number counted from March of the year 0
   ---@return number
   local function first_day(month)
     local year = floor(month / 12)
     local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
-    return 365 * year + leap_days + floor((153 * (month % 12) + 2) / 5) - 719468
+    return 365 * year + leap_days + floor((153 * (month % 12) + 2) / 5) - DAYS_BEFORE_1970
   end
 
   ---@param rate Rate
@@ -104,180 +126,195 @@ local function make_window()
     if rate.shape == ANCHORED then
       return ceil(time + rate.period)
     elseif rate.shape == CLOCK then
-      return ceil(time + rate.period - math.fmod(time + rate.detail, rate.period))
+      return ceil(time + rate.period - math.fmod(time + rate.offset, rate.period))
     end
-    local today = floor((time + rate.detail) / DAY)
-    local month, start = floor((today + 719468) / 30.436875) - 2, today
+    local today = floor((time + rate.offset) / DAY)
+    local month, start = floor((today + DAYS_BEFORE_1970) / DAYS_IN_A_MONTH) - 2, today
     while start <= today do
       month = month + 1
       start = min(first_day(month) + rate.shape - MONTH, first_day(month + 1)) - 1
     end
-    return start * DAY - rate.detail
+    return start * DAY - rate.offset
   end
 
-  -- `y` is spent in the window that ends at `x`. Waiters may have opened it ahead of time, for `z`.
   return {
-    advance = function(s, now)
-      if now >= s.x then
+    fields = { 'ends_at', 'spent', 'opens_at', 'unused' },
+    advance = function(state, now)
+      if now >= state.ends_at then
+        state.ends_at, state.spent, state.opens_at = 0, 0, 0
         -- Leases end with their window.
-        s.x, s.y, s.z, s.holds, s.held = 0, 0, 0, nil, 0
+        state.holds, state.held = nil, 0
       end
     end,
-    spent = function(s)
-      return s.z > s.at and max(s.y, s.rate.count) or s.y
+    spent = function(state)
+      return state.opens_at > state.now and max(state.spent, state.rate.count) or state.spent
     end,
-    earliest = function(s, cost)
-      return max(s.at, s.y + cost <= s.rate.count and s.z or s.x)
+    earliest = function(state, cost)
+      return max(state.now, state.spent + cost <= state.rate.count and state.opens_at or state.ends_at)
     end,
-    charge = function(s, cost, turn)
-      if turn >= s.x and cost > 0 then
-        s.x, s.y, s.z = end_of_window(s.rate, turn), 0, turn
+    charge = function(state, cost, turn)
+      if turn >= state.ends_at and cost > 0 then
+        state.ends_at, state.spent, state.opens_at = end_of_window(state.rate, turn), 0, turn
       end
-      s.y = s.y + cost
+      state.spent = state.spent + cost
     end,
-    refund = function(s, amount, lapses_at)
-      if lapses_at == s.x then
-        s.y = max(0, s.y - amount)
-        if s.y + s.held == 0 and s.z <= s.at then
-          s.x = 0
+    refund = function(state, amount, lapses_at)
+      if lapses_at == state.ends_at then
+        state.spent = max(0, state.spent - amount)
+        if state.spent + state.held == 0 and state.opens_at <= state.now then
+          state.ends_at = 0
         end
       end
     end,
-    fresh_at = function(s)
-      return s.x > s.at and s.x or s.at
+    fresh_at = function(state)
+      return state.ends_at > state.now and state.ends_at or state.now
     end,
-    convert = function(s, _)
-      if s.x > 0 then
-        local ends_at = end_of_window(s.rate, max(s.at, s.z))
-        s.x = s.rate.shape == ANCHORED and min(s.x, ends_at) or ends_at
+    convert = function(state, _)
+      if state.ends_at > 0 then
+        local ends_at = end_of_window(state.rate, max(state.now, state.opens_at))
+        state.ends_at = state.rate.shape == ANCHORED and min(state.ends_at, ends_at) or ends_at
       end
     end,
-    open = function(s)
-      s.x = s.x > 0 and s.x or end_of_window(s.rate, s.at)
+    open = function(state)
+      state.ends_at = state.ends_at > 0 and state.ends_at or end_of_window(state.rate, state.now)
     end,
   }
 end
 
 ---@return Algorithm
 local function make_log()
-  -- A hit is a member of the sorted set: its running total, scored by its time. The newest one stays
-  -- in the state, as `y` at `w`, while others may merge into it, which is until `z`. `x` is the
-  -- running total of the hits that have lapsed.
+  -- Each older hit is a member of a sorted set: its running total, scored by its time. The newest
+  -- hit stays in the state, so that others can merge into it.
 
-  ---@param s State
-  local function store_newest_hit(s)
-    if not s.has_hits then
-      call('DEL', s.key)
-      s.is_set, s.has_hits = true, true
+  ---@param state State
+  local function store_newest_hit(state)
+    if not state.has_hits then
+      call('DEL', state.key)
+      state.has_hits = true
     end
-    call('ZADD', s.key, whole(s.w), whole(s.y))
+    call('ZADD', state.key, whole(state.newest_at), whole(state.newest_total))
   end
 
   ---Takes `amount` off the running totals of the hits from `since` on, and drops hits left empty.
-  ---@param s State
+  ---@param state State
   ---@param since number
   ---@param amount number
-  ---@param before number the running total before them, afterwards
-  local function shift_hits(s, since, amount, before)
-    store_newest_hit(s)
-    local hits = call('ZRANGEBYSCORE', s.key, whole(since), '+inf', 'WITHSCORES')
-    call('ZREMRANGEBYSCORE', s.key, whole(since), '+inf')
+  ---@param total_before number what the running total before those hits will be
+  local function shift_hits(state, since, amount, total_before)
+    store_newest_hit(state)
+    local hits = call('ZRANGEBYSCORE', state.key, whole(since), '+inf', 'WITHSCORES')
+    call('ZREMRANGEBYSCORE', state.key, whole(since), '+inf')
     for i = 1, #hits, 2 do
-      if hits[i] - amount > before then
-        call('ZADD', s.key, hits[i + 1], whole(hits[i] - amount))
+      local total, time = hits[i] - amount, hits[i + 1]
+      if total > total_before then
+        call('ZADD', state.key, time, whole(total))
       end
     end
-    local newest = call('ZREVRANGEBYSCORE', s.key, '+inf', 0, 'WITHSCORES', 'LIMIT', 0, 1)
-    if newest[1] then
-      call('ZREM', s.key, newest[1])
-      s.y, s.z, s.w = newest[1] + 0, newest[2] + 0 == s.w and s.z or 0, newest[2] + 0
+    local total, time = unpack(call('ZREVRANGEBYSCORE', state.key, '+inf', 0, 'WITHSCORES', 'LIMIT', 0, 1))
+    if total then
+      call('ZREM', state.key, total)
+      state.slot_ends_at = time + 0 == state.newest_at and state.slot_ends_at or 0
+      state.newest_total, state.newest_at = total + 0, time + 0
     else
-      s.x, s.y, s.z, s.w, s.has_hits = 0, 0, 0, 0, false
+      clear(state)
     end
   end
 
   ---The running total of the stored hits up to `time`.
-  ---@param s State
+  ---@param state State
   ---@param time number
   ---@return number
-  local function total_at(s, time)
-    local last = s.has_hits and call('ZREVRANGEBYSCORE', s.key, whole(time), 0, 'LIMIT', 0, 1)[1]
-    return last and max(s.x, last + 0) or s.x
+  local function total_at(state, time)
+    local last = state.has_hits and call('ZREVRANGEBYSCORE', state.key, whole(time), 0, 'LIMIT', 0, 1)[1]
+    return last and max(state.lapsed_total, last + 0) or state.lapsed_total
+  end
+
+  ---The time of the first hit whose running total reaches `wanted`.
+  ---@param state State
+  ---@param wanted number
+  ---@return number
+  local function time_of_total(state, wanted)
+    local found = state.newest_at
+    if state.has_hits then
+      -- The search skips the state, which is scored -1, and the lapsed hits. Each hit costs at least 1.
+      local low = call('ZCOUNT', state.key, '-inf', whole(state.lapsed_at or -1))
+      local high = min(call('ZCARD', state.key), low + wanted - state.lapsed_total) - 1
+      while low <= high do
+        local middle = floor((low + high) / 2)
+        local total, time = unpack(call('ZRANGE', state.key, middle, middle, 'WITHSCORES'))
+        if total + 0 >= wanted then
+          found, high = time + 0, middle - 1
+        else
+          low = middle + 1
+        end
+      end
+    end
+    return found
   end
 
   return {
-    advance = function(s, now)
-      local lapsed_at = floor(now - s.rate.period)
-      if s.w <= lapsed_at then
-        s.x, s.y, s.z, s.w, s.has_hits = 0, 0, 0, 0, false
+    fields = { 'lapsed_total', 'newest_total', 'slot_ends_at', 'newest_at' },
+    advance = function(state, now)
+      local lapsed_at = floor(now - state.rate.period)
+      if state.newest_at <= lapsed_at then
+        clear(state)
       else
-        local lapsed = total_at(s, lapsed_at)
-        if lapsed > s.x then
-          s.x, s.lapsed_at = lapsed, lapsed_at
+        local lapsed_total = total_at(state, lapsed_at)
+        if lapsed_total > state.lapsed_total then
+          state.lapsed_total, state.lapsed_at = lapsed_total, lapsed_at
         end
       end
     end,
-    spent = function(s)
-      return s.w > s.at and max(s.y - s.x, s.rate.count) or s.y - s.x
+    spent = function(state)
+      local spent = state.newest_total - state.lapsed_total
+      return state.newest_at > state.now and max(spent, state.rate.count) or spent
     end,
-    earliest = function(s, cost)
-      local must_lapse = s.y + cost - s.rate.count
-      if must_lapse <= s.x then
-        return max(s.at, s.w)
+    earliest = function(state, cost)
+      local must_lapse = state.newest_total + cost - state.rate.count
+      if must_lapse <= state.lapsed_total then
+        return max(state.now, state.newest_at)
       end
-      local time = s.w
-      if s.has_hits then
-        -- Only the state, at -1, and lapsed hits come first, and each hit costs at least 1.
-        local low = call('ZCOUNT', s.key, '-inf', whole(s.lapsed_at or -1))
-        local high = min(call('ZCARD', s.key), low + must_lapse - s.x) - 1
-        while low <= high do
-          local middle = floor((low + high) / 2)
-          local hit = call('ZRANGE', s.key, middle, middle, 'WITHSCORES')
-          if hit[1] + 0 >= must_lapse then
-            time, high = hit[2] + 0, middle - 1
-          else
-            low = middle + 1
-          end
-        end
-      end
-      return max(s.w, ceil(time + s.rate.period))
+      return max(state.newest_at, ceil(time_of_total(state, must_lapse) + state.rate.period))
     end,
-    charge = function(s, cost, turn)
+    charge = function(state, cost, turn)
       if cost == 0 then
         return
       end
       -- Running totals start over before they lose digits.
-      if s.x > 2 ^ 52 then
-        shift_hits(s, 0, s.x, 0)
-        s.x = 0
+      if state.lapsed_total > 2 ^ 52 then
+        shift_hits(state, 0, state.lapsed_total, 0)
+        state.lapsed_total = 0
       end
-      if turn > s.w and turn >= s.z then
-        if s.y > s.x then
-          store_newest_hit(s)
+      if turn > state.newest_at and turn >= state.slot_ends_at then
+        if state.newest_total > state.lapsed_total then
+          store_newest_hit(state)
         end
-        s.z = turn + s.rate.detail
+        state.slot_ends_at = turn + state.rate.slot
       end
-      s.y, s.w = s.y + cost, max(s.w, turn)
+      state.newest_total, state.newest_at = state.newest_total + cost, max(state.newest_at, turn)
     end,
-    refund = function(s, amount, lapses_at)
-      local since = floor(lapses_at - s.rate.period)
-      if lapses_at <= s.at or s.w < since then
+    refund = function(state, amount, lapses_at)
+      local since = floor(lapses_at - state.rate.period)
+      if lapses_at <= state.now or state.newest_at < since then
         return
       end
-      local hit = s.has_hits
-        and call('ZRANGEBYSCORE', s.key, whole(since), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-      local total, time = hit and hit[1] or s.y, hit and hit[2] or s.w
-      if time - since <= s.rate.detail then
-        local before = total_at(s, since - 1)
-        shift_hits(s, since, min(amount, total - before), before)
+      local total, time = state.newest_total, state.newest_at
+      if state.has_hits then
+        local hit = call('ZRANGEBYSCORE', state.key, whole(since), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+        total, time = hit[1] or total, hit[2] or time
+      end
+      if time - since <= state.rate.slot then
+        local total_before = total_at(state, since - 1)
+        shift_hits(state, since, min(amount, total - total_before), total_before)
       end
     end,
-    fresh_at = function(s)
-      return s.y > s.x and ceil(s.w + s.rate.period) or s.at
+    fresh_at = function(state)
+      local has_spent = state.newest_total > state.lapsed_total
+      return has_spent and ceil(state.newest_at + state.rate.period) or state.now
     end,
-    convert = function(s, _)
-      s.z = 0
-      s.rate.algorithm.advance(s, s.at)
+    convert = function(state, _)
+      state.slot_ends_at = 0
+      state.rate.algorithm.advance(state, state.now)
     end,
   }
 end

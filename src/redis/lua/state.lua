@@ -1,6 +1,7 @@
 -- Reading, converting and writing a key. docs/redis.md states the format.
 
-local SIGNATURE, STATE, STATE_BYTES, HOLD_BYTES = '<c2Bdddd', '<c35ddddddddd', 107, 24
+local SIGNATURE, STATE, HOLD = '<c2Bdddd', '<c35ddddddddd', '<ddd'
+local STATE_BYTES, HOLD_BYTES = 107, 24
 local FOREVER = 2 ^ 53
 
 ---@type table<string, Rate|false>
@@ -12,16 +13,16 @@ local window, log
 ---@return Rate|false
 local function rate_of(signature)
   if rates[signature] == nil then
-    local magic, shape, count, period, capacity, detail = unpack_bytes(SIGNATURE, signature)
+    local magic, shape, count, period, capacity, offset_or_slot = unpack_bytes(SIGNATURE, signature)
     local is_window = shape == ANCHORED or shape == CLOCK or (shape > MONTH and shape <= MONTH + 31)
     window = window or is_window and make_window() or nil
     log = log or shape == LOG and make_log() or nil
     local algorithm = shape == BUCKET and bucket or shape == LOG and log or is_window and window
     local is_sane = count >= 1 and period > 0 and capacity >= 0
-      and count + period + capacity + math.abs(detail) < FOREVER
+      and count + period + capacity + math.abs(offset_or_slot) < FOREVER
     rates[signature] = magic == 'W1' and is_sane and algorithm and {
-      signature = signature, shape = shape, algorithm = algorithm,
-      count = count, period = period, capacity = capacity, detail = detail,
+      signature = signature, shape = shape, algorithm = algorithm, count = count, period = period,
+      capacity = capacity, offset = offset_or_slot, slot = offset_or_slot,
     }
   end
   return rates[signature]
@@ -32,9 +33,10 @@ end
 ---@param now number
 ---@return State
 local function fresh(key, rate, now)
+  local fields = rate.algorithm.fields
   return {
-    key = key, rate = rate, at = now, x = 0, y = 0, z = 0, w = 0,
-    total = 0, banned_until = 0, surplus = 0, surplus_until = 0, held = 0,
+    key = key, rate = rate, now = now, [fields[1]] = 0, [fields[2]] = 0, [fields[3]] = 0, [fields[4]] = 0,
+    charged = 0, banned_until = 0, surplus = 0, surplus_until = 0, held = 0,
   }
 end
 
@@ -46,32 +48,36 @@ local function parse(key, value)
   if length < STATE_BYTES or (length - STATE_BYTES) % HOLD_BYTES ~= 0 then
     return false
   end
-  local signature, at, x, y, z, w, total, banned_until, surplus, surplus_until =
+  local signature, now, first, second, third, fourth, charged, banned_until, surplus, surplus_until =
     unpack_bytes(STATE, value)
   local rate = rates[signature] or rate_of(signature)
   -- A sum is NaN if any part is, and then no comparison holds.
-  local is_sane = at + z + w < 3 * FOREVER and x + y + total + banned_until + surplus < 2 ^ 200
-    and x >= 0 and y >= 0
+  local is_sane = now + third + fourth < 3 * FOREVER and first >= 0 and second >= 0
+    and first + second + charged + banned_until + surplus < 2 ^ 200
   if not (rate and is_sane) then
     return false
   end
+  local fields = rate.algorithm.fields
   ---@type State
-  local s = {
-    key = key, rate = rate, at = at, x = x, y = y, z = z, w = w, total = total,
-    banned_until = banned_until, surplus = surplus, surplus_until = surplus_until, held = 0,
+  ---@diagnostic disable-next-line: missing-fields -- A state has only its own algorithm's fields.
+  local state = {
+    key = key, rate = rate, now = now,
+    [fields[1]] = first, [fields[2]] = second, [fields[3]] = third, [fields[4]] = fourth,
+    charged = charged, banned_until = banned_until, surplus = surplus, surplus_until = surplus_until,
+    held = 0,
   }
   for offset = STATE_BYTES + 1, length, HOLD_BYTES do
-    local node, amount, lapses_at = unpack_bytes('<ddd', value, offset)
+    local node, amount, lapses_at = unpack_bytes(HOLD, value, offset)
     if not (node >= 0 and amount >= 0 and amount + lapses_at < 2 * FOREVER) then
       return false
     end
-    s.holds = s.holds or {}
-    s.holds[node], s.held = { amount, lapses_at }, s.held + amount
+    state.holds = state.holds or {}
+    state.holds[node], state.held = { amount = amount, lapses_at = lapses_at }, state.held + amount
   end
-  return s
+  return state
 end
 
----The key's state, or false if what is there is not ours. That is left as it is.
+---Reads a key that is no string. Returns false if what is there is not ours, and leaves that alone.
 ---@param key string
 ---@param rate Rate
 ---@param now number
@@ -81,88 +87,90 @@ local function read_other_type(key, rate, now)
   if kind == 'none' then
     return fresh(key, rate, now)
   end
-  local header = kind == 'zset' and call('ZRANGEBYSCORE', key, -1, -1, 'LIMIT', 0, 1)[1]
-  local s = header and parse(key, header)
-  if s then
-    s.is_set, s.has_hits = true, true
+  local value = kind == 'zset' and call('ZRANGEBYSCORE', key, -1, -1, 'LIMIT', 0, 1)[1]
+  local state = value and parse(key, value)
+  if state then
+    state.has_hits = true
   end
-  return s or false
+  return state or false
 end
 
----@param s State
+---@param state State
 ---@param cost number
 ---@param turn number
-local function charge(s, cost, turn)
-  s.rate.algorithm.charge(s, cost, turn)
-  s.total, s.changed = s.total + cost, true
+local function charge(state, cost, turn)
+  state.rate.algorithm.charge(state, cost, turn)
+  state.charged, state.changed = state.charged + cost, true
 end
 
----Moves to `now`. With `leases`, a hold that has lapsed is taken to have been spent.
----@param s State
+---Moves a key to `now`, and drops the holds that have lapsed.
+---@param state State
 ---@param now number
----@param leases boolean
-local function advance(s, now, leases)
-  if now > s.at then
-    s.rate.algorithm.advance(s, now)
-    s.at = now
+---@param holds_are_leases boolean a lease that has lapsed is taken to have been spent
+local function advance(state, now, holds_are_leases)
+  if now > state.now then
+    state.rate.algorithm.advance(state, now)
+    state.now = now
   end
-  if s.holds then
-    for node, hold in pairs(s.holds) do
-      if hold[2] <= s.at then
-        s.holds[node], s.held = nil, s.held - hold[1]
-        charge(s, leases and hold[1] or 0, s.at)
+  if state.holds then
+    for node, hold in pairs(state.holds) do
+      if hold.lapses_at <= state.now then
+        state.holds[node], state.held = nil, state.held - hold.amount
+        charge(state, holds_are_leases and hold.amount or 0, state.now)
       end
     end
   end
 end
 
----Carries what was spent over to another quota, as `Usage::convert` does in memory.
----@param s State
+---Carries what was spent over to another quota, as `KeyState::convert` does in memory.
+---@param state State
 ---@param new Rate
-local function convert(s, new)
-  local old, algorithm, now = s.rate, new.algorithm, s.at
-  local spent, lapses_at = old.algorithm.spent(s), old.algorithm.fresh_at(s)
-  s.rate, s.changed = new, true
+local function convert(state, new)
+  local old, algorithm, now = state.rate, new.algorithm, state.now
+  local spent, lapses_at = old.algorithm.spent(state), old.algorithm.fresh_at(state)
+  state.rate, state.changed = new, true
   if algorithm ~= old.algorithm then
-    s.x, s.y, s.z, s.w, s.has_hits = 0, 0, 0, 0, false
-    algorithm.charge(s, min(spent, new.capacity), now)
+    clear(state)
+    algorithm.charge(state, min(spent, new.capacity), now)
   else
-    algorithm.convert(s, old)
+    algorithm.convert(state, old)
   end
 
-  local kept = algorithm.spent(s)
-  local surplus = now < s.surplus_until and s.surplus or 0
+  local kept = algorithm.spent(state)
+  local surplus = now < state.surplus_until and state.surplus or 0
   local restored = max(0, min(surplus, new.capacity - kept))
-  algorithm.charge(s, restored, now)
-  s.surplus = surplus - restored + max(0, spent - kept)
-  s.surplus_until = s.surplus > 0 and max(s.surplus_until, spent > kept and lapses_at or 0) or 0
+  algorithm.charge(state, restored, now)
+  state.surplus = surplus - restored + max(0, spent - kept)
+  state.surplus_until = state.surplus > 0 and max(state.surplus_until, spent > kept and lapses_at or 0) or 0
 end
 
 ---Printing a number is slow, and the keys of a batch mostly expire alike.
 ---@type table<number, string>
 local expiries = {}
 
----@param s State
----@param keep_for number how long to keep the key after it has nothing more to say
-local function write(s, keep_for)
-  local rate = s.rate
-  local value = pack(STATE, rate.signature,
-    s.at, s.x, s.y, s.z, s.w, s.total, s.banned_until, s.surplus, s.surplus_until)
-  local ends_at = max(rate.algorithm.fresh_at(s), s.banned_until, s.surplus_until)
-  if s.holds then
-    for node, hold in pairs(s.holds) do
-      value, ends_at = value .. pack('<ddd', node, hold[1], hold[2]), max(ends_at, hold[2])
+---@param state State
+---@param keep_for number how long to keep the key once it is fresh again
+local function write(state, keep_for)
+  local rate = state.rate
+  local fields = rate.algorithm.fields
+  local value = pack(STATE, rate.signature, state.now,
+    state[fields[1]], state[fields[2]], state[fields[3]], state[fields[4]],
+    state.charged, state.banned_until, state.surplus, state.surplus_until)
+  local ends_at = max(rate.algorithm.fresh_at(state), state.banned_until, state.surplus_until)
+  if state.holds then
+    for node, hold in pairs(state.holds) do
+      value, ends_at = value .. pack(HOLD, node, hold.amount, hold.lapses_at), max(ends_at, hold.lapses_at)
     end
   end
-  local seconds = min(floor((ends_at - s.at + keep_for) / 1e6) + 1, 2 ^ 36)
+  local seconds = min(floor((ends_at - state.now + keep_for) / 1e6) + 1, 2 ^ 36)
   local expiry = expiries[seconds] or whole(seconds)
   expiries[seconds] = expiry
-  if s.has_hits then
-    call('ZREMRANGEBYSCORE', s.key, -1, whole(s.lapsed_at or -1))
-    call('ZADD', s.key, -1, value)
-    call('EXPIRE', s.key, expiry)
+  if state.has_hits then
+    call('ZREMRANGEBYSCORE', state.key, -1, whole(state.lapsed_at or -1))
+    call('ZADD', state.key, -1, value)
+    call('EXPIRE', state.key, expiry)
   else
-    call('SET', s.key, value, 'EX', expiry)
+    call('SET', state.key, value, 'EX', expiry)
   end
 end
 

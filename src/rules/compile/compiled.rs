@@ -1,288 +1,246 @@
 //! From rules to gates, keeping the state of the limits that were there before.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
 
 use http::request::Parts;
-use http::{HeaderValue, Response, StatusCode, header};
 
-use super::site;
-use crate::breaker::layer::CircuitBreakerLayer;
-use crate::clock::{Clock, nanos};
-use crate::concurrency::layer::ConcurrencyLimitLayer;
+use super::breaker::breaker_settings;
+use super::concurrency::{concurrency_settings, fixed_parts};
+use super::favours::Favours;
+use super::mistake::{Mistake, at, at_limit};
+use super::rate::rate_limit;
+use super::refusing::refusing;
+use super::site::Site;
+use crate::breaker::gate::BreakerGate;
+use crate::concurrency::gate::ConcurrencyGate;
+use crate::concurrency::settings::PoolSettings;
+use crate::concurrency::upgrade::upgrade_permit;
 use crate::error::{ConfigError, require};
-use crate::gate::builder::{Buildable, Builder};
-use crate::gate::common::Options;
-use crate::gate::gate::Gate;
-use crate::http::answer::Answers;
-use crate::http::grpc;
-use crate::key::client_ip::{ClientIp, Ranges};
-use crate::pressure::layer::PressureLayer;
-use crate::priority::Priority;
-use crate::rate::charge::Site;
-use crate::rate::layer::RateLimitLayer;
-use crate::rules::paths::{Index, Matches, Pattern};
-use crate::rules::schema::{Head, Level, Rules};
-use crate::rules::sequence::AnyGate;
-use crate::rules::values::{List, Text};
+use crate::gate::gate::{Environment, Gate};
+use crate::http::quota_headers::QuotaHeaders;
+use crate::http::routes::{RouteIndex, Routes};
+use crate::pressure::gate::{PressureGate, PressureSettings};
+use crate::rate::gate::RateGate;
+use crate::rate::limit_policy::Caller;
+use crate::rate::policy::RatePolicy;
+use crate::rules::schema::{BreakerRule, ConcurrencyRule, Document, Headers};
+use crate::rules::stage::{AnyGate, Refusing, Stage};
+use crate::store::Store;
+use crate::time::Span;
 
-pub(super) const MAX_RULES: usize = 5_000;
+const MAX_RULES: usize = 5_000;
 /// Each rule that applies to a request holds a lock and a stack frame while it is decided.
-pub(super) const MAX_RULES_ON_A_PATH: usize = 64;
-
-/// What is wrong, and in which table.
-pub(crate) struct Mistake {
-    pub(crate) section: &'static str,
-    pub(crate) index: usize,
-    pub(crate) error: ConfigError,
-}
-
-pub(super) fn at(section: &'static str, index: usize) -> impl FnOnce(ConfigError) -> Mistake {
-    move |error| Mistake { section, index, error }
-}
-
-/// What a rule does with a request that it turns away.
-pub(crate) struct Refusing {
-    pub(crate) answers: Arc<Answers>,
-    pub(crate) degrades: bool,
-}
-
-/// Picks requests for an exemption or a priority.
-pub(super) struct Favour {
-    pub(super) paths: List<Text<Pattern>>,
-    pub(super) addresses: Option<Ranges>,
-    /// `None` for an exemption.
-    pub(super) priority: Option<Priority>,
-}
-
-/// A change to state that the old rules share. It is made only once the new ones are whole.
-type Commit = Box<dyn Fn() + Send + Sync>;
+const MAX_RULES_ON_A_PATH: usize = 64;
 
 pub(crate) struct Compiled {
-    pub(super) rules: Rules,
-    pub(super) site: Site,
-    pub(super) client: ClientIp,
-    pub(super) favours: (Index, Vec<Favour>),
-    pub(super) pressure: Option<PressureLayer>,
+    pub(crate) document: Document,
+    pub(crate) site: Site,
+    pub(crate) favours: Favours,
     /// Pressure, breakers, the rates, then concurrency limits: the order of a request's way.
-    pub(crate) gates: Vec<Box<dyn AnyGate>>,
-    pub(super) index: Index,
-    /// The rate rules that refuse, and those that degrade.
-    pub(super) rates: [Option<RateLimitLayer>; 2],
-    pub(super) hooks: Options<Parts>,
-    pub(super) breakers: HashMap<String, CircuitBreakerLayer>,
-    pub(super) pools: HashMap<String, ConcurrencyLimitLayer>,
-    pub(crate) refusing: HashMap<String, Refusing>,
-    pub(crate) jitter: u64,
-    pub(super) commits: Vec<Commit>,
+    pub(crate) stages: Vec<Stage>,
+    /// It has an entry for each stage.
+    pub(crate) routes: RouteIndex,
+    pub(crate) jitter: Span,
+    pressure: Option<PressureGate<Parts>>,
+    breakers: HashMap<String, (BreakerRule, BreakerGate<Parts>)>,
+    /// The rate rules that refuse make one gate, so that all are charged or none is. Those that
+    /// degrade make a second, as a request that they turn away must still count in the first.
+    rates: [Option<RateGate<Parts>>; 2],
+    pools: HashMap<String, RunningPool>,
 }
 
-impl From<Level> for Priority {
-    fn from(level: Level) -> Self {
-        [Self::Low, Self::Normal, Self::High, Self::Critical][level as usize]
-    }
-}
-
-/// The rules leave a request's priority in its extensions, where an application may put one too.
-pub(crate) fn priority(request: &Parts) -> Priority {
-    request.extensions.get().copied().unwrap_or_default()
+struct RunningPool {
+    fixed_parts: ConcurrencyRule,
+    gate: ConcurrencyGate<Parts>,
+    /// What the gate is to have once these rules are in force.
+    settings: PoolSettings,
 }
 
 impl Compiled {
+    /// This changes nothing in `old`, so an error leaves that as it was.
     pub(crate) fn new(
-        rules: &Rules,
+        document: &Document,
         old: Option<&Self>,
-        clock: &Clock,
-        hooks: &Options<Parts>,
+        environment: &Environment,
     ) -> Result<Self, Mistake> {
-        let count = rules.rate.len() + rules.concurrency.len() + rules.breaker.len();
-        require(
-            count > 0 || rules.pressure.is_some(),
-            "there are no rules; add a [[rate]] or a [[concurrency]]",
-        )
-        .map_err(at("", 0))?;
-        let all = count + rules.exempt.len() + rules.priority.len();
-        require(all <= MAX_RULES, "there are over 5,000 rules; use fewer").map_err(at("", 0))?;
+        check_counts(document)?;
+        check_names(document)?;
+        let kept_store = old
+            .filter(|old| old.document.redis == document.redis)
+            .map(|old| &old.site.environment.store);
+        let site = Site::new(document, kept_store, environment)?;
         let mut compiled = Self {
-            rules: rules.clone(),
-            site: site::site(rules, old, clock).map_err(at("redis", 0))?,
-            client: site::client(rules.client_ip.as_ref()).map_err(at("client_ip", 0))?,
-            favours: Default::default(),
+            document: document.clone(),
+            favours: Favours::new(document, &site.client)?,
+            site,
+            stages: Vec::new(),
+            routes: RouteIndex::default(),
+            jitter: document.retry_jitter.map_or(Span::ZERO, |jitter| jitter.0.into()),
             pressure: None,
-            gates: Vec::new(),
-            index: Index::default(),
-            rates: Default::default(),
-            hooks: hooks.for_inner_gates(),
             breakers: HashMap::new(),
+            rates: Default::default(),
             pools: HashMap::new(),
-            refusing: HashMap::new(),
-            jitter: rules.retry_jitter.map_or(0, |jitter| nanos(jitter.0)),
-            commits: Vec::new(),
         };
-        compiled.add_favours(rules)?;
+        let counts_alike =
+            old.filter(|old| kept_store.is_some() && old.document.client_ip == document.client_ip);
         compiled.add_pressure(old).map_err(at("pressure", 0))?;
-        for (index, rule) in rules.breaker.iter().enumerate() {
-            compiled.add_breaker(rule, old).map_err(at("breaker", index))?;
+        for (position, rule) in document.breaker.iter().enumerate() {
+            compiled
+                .add_breaker(rule, counts_alike)
+                .map_err(at_limit("breaker", position, &rule.name))?;
         }
-        compiled.add_rates(rules, old, false)?;
-        compiled.add_rates(rules, old, true)?;
-        for (index, rule) in rules.concurrency.iter().enumerate() {
-            compiled.add_concurrency(rule, old).map_err(at("concurrency", index))?;
+        compiled.add_rates(document, old, false)?;
+        compiled.add_rates(document, old, true)?;
+        for (position, rule) in document.concurrency.iter().enumerate() {
+            compiled.add_pool(rule, counts_alike).map_err(at_limit(
+                "concurrency",
+                position,
+                &rule.name,
+            ))?;
         }
         Ok(compiled)
     }
 
-    pub(crate) fn commit(&self) {
-        self.commits.iter().for_each(|commit| commit());
-    }
-
-    /// Gives a rule's layer the closures of the layer that holds the rules.
-    pub(super) fn hooked<L: Buildable<Request = Parts>>(
-        &self,
-        mut builder: Builder<L>,
-    ) -> Builder<L> {
-        builder.options = self.hooks.for_inner_gates();
-        builder.clock(self.site.clock.clone())
-    }
-
-    pub(super) fn add_gate(&mut self, gate: impl AnyGate + 'static, head: Option<&Head<'_>>) {
-        let (all_methods, all_paths) = Default::default();
-        self.index.add(
-            head.map_or(&all_methods, |head| head.methods),
-            head.map_or(&all_paths, |head| head.paths),
-        );
-        self.gates.push(Box::new(gate));
-    }
-
-    pub(super) fn add_favours(&mut self, rules: &Rules) -> Result<(), Mistake> {
-        let (index, favours) = &mut self.favours;
-        for (number, rule) in rules.exempt.iter().enumerate() {
-            let is_narrow =
-                !rule.methods.is_empty() || !rule.paths.is_empty() || rule.addresses.is_some();
-            let addresses =
-                require(is_narrow, "it would exempt everything; give methods, paths or addresses")
-                    .and_then(|()| {
-                        rule.addresses.as_ref().map(|ranges| Ranges::parse(&ranges.0)).transpose()
-                    });
-            favours.push(Favour {
-                paths: rule.paths.clone(),
-                addresses: addresses.map_err(at("exempt", number))?,
-                priority: None,
-            });
-            index.add(&rule.methods, &rule.paths);
+    /// Puts these rules' numbers into the state that they have taken over.
+    pub(crate) fn activate(&self) {
+        self.rates.iter().flatten().for_each(|gate| gate.0.rates.activate());
+        for RunningPool { gate, settings, .. } in self.pools.values() {
+            gate.limiter.reconfigure(|old| old.clone_from(settings));
         }
-        for rule in &rules.priority {
-            favours.push(Favour {
-                paths: rule.paths.clone(),
-                addresses: None,
-                priority: rule.level.map(Into::into),
-            });
-            index.add(&rule.methods, &rule.paths);
-        }
-        Ok(())
     }
 
-    pub(super) fn add_pressure(&mut self, old: Option<&Self>) -> Result<(), ConfigError> {
-        let Some(settings) = &self.rules.pressure else { return Ok(()) };
-        let mut builder = self.hooked(PressureLayer::builder()).priority(priority);
-        builder = set(builder, settings.max_delay, |builder, delay| builder.max_delay(delay.0));
-        builder = set(builder, settings.max_cpu, |builder, cpu| builder.max_cpu(cpu.0.share()));
+    /// Gives a request that goes on uncounted the extensions that handlers may ask for.
+    pub(crate) fn bypass(&self, request: &mut Parts) {
+        self.rates.iter().flatten().for_each(|gate| gate.bypass(request));
+        upgrade_permit(request);
+    }
+
+    fn add_stage(&mut self, gate: impl AnyGate, routes: &Routes, refusing: Vec<Refusing>) {
+        self.routes.add(routes);
+        self.stages.push(Stage { gate: Box::new(gate), refusing });
+    }
+
+    fn add_pressure(&mut self, old: Option<&Self>) -> Result<(), ConfigError> {
+        let Some(table) = &self.document.pressure else { return Ok(()) };
+        let defaults = PressureSettings::default();
+        let settings = PressureSettings {
+            max_delay: table.max_delay.map_or(defaults.max_delay, |delay| delay.0.into()),
+            max_cpu: table.max_cpu.map_or(defaults.max_cpu, |cpu| cpu.0.share()),
+            ..defaults
+        };
         let kept = old
-            .filter(|old| old.rules.pressure == self.rules.pressure)
+            .filter(|old| old.document.pressure == self.document.pressure)
             .and_then(|old| old.pressure.clone());
-        let layer = kept.map_or_else(|| builder.build(), Ok)?;
-        self.pressure = Some(layer.clone());
-        self.add_gate(layer, None);
+        let gate = kept.map_or_else(|| PressureGate::new(settings, &self.site.environment), Ok)?;
+        self.pressure = Some(gate.clone());
+        self.add_stage(gate, &Routes::default(), Vec::new());
         Ok(())
     }
 
-    /// Takes a rule's name, and notes how it refuses.
-    pub(super) fn register(&mut self, head: &Head<'_>) -> Result<(), ConfigError> {
-        let status = |code: u16, least| {
-            let status = StatusCode::from_u16(code).ok().filter(|_| (least..600).contains(&code));
-            status.ok_or_else(|| ConfigError::new(format!("status must be from {least} to 599")))
+    fn add_breaker(&mut self, rule: &BreakerRule, old: Option<&Self>) -> Result<(), ConfigError> {
+        let refusing = refusing(&rule.head())?;
+        let gate = match old.and_then(|old| old.breakers.get(&rule.name)) {
+            Some((old_rule, gate)) if old_rule == rule => gate.clone(),
+            _ => BreakerGate::new(breaker_settings(rule, &self.site)?, &self.site.environment)?,
         };
-        require(
-            head.grpc_code.is_none_or(|code| (1..=grpc::LAST_CODE).contains(&code)),
-            "grpc_code must be from 1 to 16",
-        )?;
-        require(
-            head.fallback.is_none() || head.degrade != Some(true),
-            "fallback and degrade exclude each other; remove one",
-        )?;
-        let mut answers = Answers {
-            status: head.status.map(|code| status(code, 400)).transpose()?,
-            grpc_code: head.grpc_code,
-            hook: None,
-        };
-        if let Some(fallback) = head.fallback {
-            let kind = HeaderValue::try_from(
-                fallback.content_type.as_deref().unwrap_or("text/plain; charset=utf-8"),
-            );
-            let kind = kind.map_err(|_| ConfigError::new("fallback has a content_type that is no header value; write it like \"application/json\""))?;
-            let mut response = Response::new(bytes::Bytes::from(fallback.text.clone()));
-            *response.status_mut() = status(fallback.status.unwrap_or(200), 200)?;
-            response.headers_mut().insert(header::CONTENT_TYPE, kind);
-            // A cache must not go on serving it once the limit has passed.
-            response
-                .headers_mut()
-                .insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-            answers.hook = Some(Arc::new(move |_, _| response.clone()));
-        }
-        let refusing = Refusing { answers: answers.into(), degrades: head.degrade == Some(true) };
-        let is_new = self.refusing.insert(head.name.to_lowercase(), refusing).is_none();
-        require(is_new, "another rule has this name, letter case aside; rename one")
+        self.breakers.insert(rule.name.clone(), (rule.clone(), gate.clone()));
+        self.add_stage(gate, &rule.routes(), vec![refusing]);
+        Ok(())
     }
 
-    pub(crate) fn is_of(&self, rules: &Rules) -> bool {
-        self.rules == *rules
-    }
-
-    /// Gives an exempt request the extensions that handlers may ask for.
-    pub(crate) fn let_pass(&self, request: &mut Parts) {
-        self.rates.iter().flatten().for_each(|rates| rates.let_pass(request));
-    }
-
-    /// The gates that a request must pass, or `None` if it is exempt. It gets its priority on the way.
-    pub(crate) fn route(&self, request: &mut Parts) -> Option<Matches> {
-        let (index, favours) = &self.favours;
-        let applies = |favour: &&Favour| {
-            let is_within = |ranges: &Ranges| {
-                self.client.certainly_of(request).is_some_and(|address| ranges.contains(address))
-            };
-            (favour.paths.is_empty()
-                || favour.paths.0.iter().any(|pattern| pattern.0.is_exactly(request.uri.path())))
-                && favour.addresses.as_ref().is_none_or(is_within)
-        };
-        let mut found = index.find(&request.method, request.uri.path());
-        // The index ignores letter case, but `options` is not the method `OPTIONS`.
-        found.retain(|_| {
-            !request.method.as_str().contains(|letter: char| letter.is_ascii_lowercase())
-        });
-        match found.into_iter().map(|number| &favours[number as usize]).find(applies) {
-            Some(Favour { priority: None, .. }) => return None,
-            Some(Favour { priority: Some(priority), .. }) => {
-                _ = request.extensions.insert(*priority)
+    fn add_rates(
+        &mut self,
+        document: &Document,
+        old: Option<&Self>,
+        degrading: bool,
+    ) -> Result<(), Mistake> {
+        let mut rules = Vec::new();
+        for (position, rule) in document.rate.iter().enumerate() {
+            if (rule.degrade == Some(true)) == degrading {
+                let compiled = refusing(&rule.head())
+                    .and_then(|refusing| Ok((rate_limit(rule, &self.site)?, refusing)));
+                rules.push(compiled.map_err(at_limit("rate", position, &rule.name))?);
             }
-            None => {}
         }
-        Some(self.index.find(&request.method, request.uri.path()))
+        if rules.is_empty() {
+            return Ok(());
+        }
+        // Old and new rules decide side by side for a moment, and must lock limits in one order.
+        rules.sort_by(|(a, _), (b, _)| a.name.cmp(&b.name));
+        let (limits, refusing): (Vec<_>, _) = rules.into_iter().unzip();
+        let mut index = RouteIndex::default();
+        limits.iter().for_each(|limit| index.add(&limit.routes));
+        let message = "over 64 rate rules can apply to one path; merge some, or narrow their paths";
+        require(index.most_matches() <= MAX_RULES_ON_A_PATH, "paths", message)
+            .map_err(at("rate", 0))?;
+
+        let previous = old
+            .and_then(|old| old.rates[usize::from(degrading)].as_ref())
+            .map(|gate| &gate.0.rates);
+        let rates = RatePolicy::new(limits, Caller::Layer, &self.site.environment, previous)
+            .map_err(|error| {
+                let position =
+                    document.rate.iter().position(|rule| error.limit() == Some(&rule.name));
+                at("rate", position.unwrap_or(0))(error)
+            })?;
+        let headers = match document.headers {
+            None | Some(Headers::Ietf) => QuotaHeaders::Ietf,
+            Some(Headers::IetfDraft12) => QuotaHeaders::IetfDraft12,
+            Some(Headers::Legacy) => QuotaHeaders::Legacy,
+            Some(Headers::None) => QuotaHeaders::None,
+        };
+        let exposes_decision = document.expose_decision == Some(true) && self.rates[0].is_none();
+        let gate = RateGate::new(rates, headers, exposes_decision);
+        self.rates[usize::from(degrading)] = Some(gate.clone());
+        self.add_stage(gate, &Routes::default(), refusing);
+        Ok(())
     }
 
-    /// Whether a limit of the old rules would count by the same keys and in the same place.
-    pub(super) fn counts_like(&self, old: &Self) -> bool {
-        self.rules.client_ip == old.rules.client_ip && self.rules.redis == old.rules.redis
+    fn add_pool(&mut self, rule: &ConcurrencyRule, old: Option<&Self>) -> Result<(), ConfigError> {
+        let (refusing, wanted) = (refusing(&rule.head())?, concurrency_settings(rule, &self.site)?);
+        let (fixed_parts, settings) = (fixed_parts(rule), wanted.pool.clone());
+        let gate = match old.and_then(|old| old.pools.get(&rule.name)) {
+            Some(running) if running.fixed_parts == fixed_parts => {
+                settings.check().map(|()| running.gate.clone())?
+            }
+            // An adaptive limit measures this process, so it is never shared.
+            _ if wanted.controller.is_some() => ConcurrencyGate::new(
+                wanted,
+                &Environment { store: Store::memory(), ..self.site.environment.clone() },
+            )?,
+            _ => ConcurrencyGate::new(wanted, &self.site.environment)?,
+        };
+        self.pools
+            .insert(rule.name.clone(), RunningPool { fixed_parts, gate: gate.clone(), settings });
+        self.add_stage(gate, &rule.routes(), vec![refusing]);
+        Ok(())
     }
 }
 
-/// Applies an optional key to a builder.
-pub(super) fn set<B, T>(builder: B, value: Option<T>, apply: impl FnOnce(B, T) -> B) -> B {
-    match value {
-        Some(value) => apply(builder, value),
-        None => builder,
+fn check_counts(document: &Document) -> Result<(), Mistake> {
+    let limits = document.rate.len() + document.concurrency.len() + document.breaker.len();
+    if limits == 0 && document.pressure.is_none() {
+        Err(Mistake::of_the_whole("there are no rules; add a [[rate]] or a [[concurrency]]"))
+    } else if limits + document.exempt.len() + document.priority.len() > MAX_RULES {
+        Err(Mistake::of_the_whole("there are over 5,000 rules; use fewer"))
+    } else {
+        Ok(())
     }
 }
 
-pub(super) fn when<B>(builder: B, flag: Option<bool>, apply: impl FnOnce(B) -> B) -> B {
-    if flag == Some(true) { apply(builder) } else { builder }
+fn check_names(document: &Document) -> Result<(), Mistake> {
+    let tables: [(_, Vec<_>); 3] = [
+        ("breaker", document.breaker.iter().map(|rule| &rule.name).collect()),
+        ("rate", document.rate.iter().map(|rule| &rule.name).collect()),
+        ("concurrency", document.concurrency.iter().map(|rule| &rule.name).collect()),
+    ];
+    let (mut seen, message) =
+        (HashSet::new(), "another rule has this name, letter case aside; rename one");
+    for (table, names) in tables {
+        for (position, name) in names.into_iter().enumerate() {
+            require(seen.insert(name.to_lowercase()), "name", message)
+                .map_err(at_limit(table, position, name))?;
+        }
+    }
+    Ok(())
 }

@@ -3,5 +3,9 @@
 pub(crate) mod breaker;
 pub(crate) mod compiled;
 pub(crate) mod concurrency;
+pub(crate) mod favours;
+pub(crate) mod mistake;
+pub(crate) mod optional;
 pub(crate) mod rate;
+pub(crate) mod refusing;
 pub(crate) mod site;

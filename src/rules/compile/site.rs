@@ -1,27 +1,93 @@
-//! The `[client_ip]` and `[redis]` tables.
+//! What all rules have in common: the `[client_ip]` and `[redis]` tables.
 
-use super::compiled::{Compiled, set};
-use crate::clock::Clock;
+use super::mistake::{Mistake, at};
+use super::optional::set;
 use crate::error::{ConfigError, require};
+use crate::gate::gate::Environment;
+use crate::http::pattern::Pattern;
 use crate::key::client_ip::ClientIp;
-use crate::rate::charge::{Site, StoreFailure};
+use crate::key::key::Key;
+use crate::rules::keys::Source;
 use crate::rules::schema;
-use crate::rules::schema::{OnFailure, Rules};
+use crate::rules::schema::{Document, Head, OnFailure};
+use crate::rules::values::{List, Text};
+use crate::store::{Store, StoreFailure};
 
-pub(super) fn client(table: Option<&schema::ClientIp>) -> Result<ClientIp, ConfigError> {
-    let Some(table) = table else { return Ok(ClientIp::peer()) };
+pub(crate) struct Site {
+    pub(crate) environment: Environment,
+    pub(super) client: ClientIp,
+    on_failure: Option<OnFailure>,
+}
+
+impl Site {
+    pub(super) fn new(
+        document: &Document,
+        kept_store: Option<&Store>,
+        environment: &Environment,
+    ) -> Result<Self, Mistake> {
+        let store = match (kept_store, &document.redis) {
+            (Some(store), _) => store.clone(),
+            (None, Some(table)) => redis_store(table).map_err(at("redis", 0))?,
+            (None, None) => Store::memory(),
+        };
+        let client = document.client_ip.as_ref().map_or(Ok(ClientIp::peer()), client_ip);
+        Ok(Self {
+            environment: Environment { store, ..environment.clone() },
+            client: client.map_err(at("client_ip", 0))?,
+            on_failure: document.redis.as_ref().and_then(|redis| redis.on_failure),
+        })
+    }
+
+    pub(super) fn on_failure(&self, own: Option<OnFailure>) -> StoreFailure {
+        match own.or(self.on_failure) {
+            None | Some(OnFailure::Local) => StoreFailure::Local,
+            Some(OnFailure::Allow) => StoreFailure::Allow,
+            Some(OnFailure::Refuse) => StoreFailure::Refuse,
+        }
+    }
+
+    /// A rule's key, with what it does when the key is absent.
+    pub(super) fn key(&self, head: &Head<'_>) -> Result<Option<Key>, ConfigError> {
+        let parts = head.key.0.iter().map(|source| source.0.key("key", &self.client, head.paths));
+        let Some(key) = parts.collect::<Result<Vec<_>, _>>()?.into_iter().reduce(Key::and) else {
+            return require(
+                head.key_absent.is_none(),
+                "key_absent",
+                "key_absent needs a key; add one",
+            )
+            .map(|()| None);
+        };
+        Ok(Some(match head.key_absent.as_ref().map(|source| &source.0) {
+            None => key,
+            Some(Source::Skip) => key.or_skip(),
+            Some(Source::Refuse) => key.or_refuse(),
+            Some(other) => key.or(other.key("key_absent", &self.client, head.paths)?),
+        }))
+    }
+
+    pub(super) fn optional_key(
+        &self,
+        setting: &'static str,
+        source: &Option<Text<Source>>,
+        paths: &List<Text<Pattern>>,
+    ) -> Result<Option<Key>, ConfigError> {
+        source.as_ref().map(|source| source.0.key(setting, &self.client, paths)).transpose()
+    }
+}
+
+fn client_ip(table: &schema::ClientIp) -> Result<ClientIp, ConfigError> {
     require(
         table.hops.is_none() || table.trusted_proxies.is_none(),
+        "hops",
         "hops and trusted_proxies exclude each other; remove one",
     )?;
     require(
         table.header.is_none() || table.hops.is_some() || table.trusted_proxies.is_some(),
+        "header",
         "header counts only from trusted proxies; add trusted_proxies or hops",
     )?;
     let behind =
-        table.trusted_proxies.as_ref().map(|ranges| ClientIp::behind(&ranges.0)).transpose();
-    let behind =
-        behind.map_err(|error| ConfigError::new(format!("in trusted_proxies, {error}")))?;
+        table.trusted_proxies.as_ref().map(|ranges| ClientIp::behind(&ranges.0)).transpose()?;
     let mut client =
         behind.or(table.hops.map(ClientIp::behind_hops)).unwrap_or_else(ClientIp::peer);
     client = set(client, table.header.as_deref().map(str::trim), ClientIp::header);
@@ -29,26 +95,14 @@ pub(super) fn client(table: Option<&schema::ClientIp>) -> Result<ClientIp, Confi
     client.error.take().map_or(Ok(client), Err)
 }
 
-pub(super) fn site(
-    rules: &Rules,
-    old: Option<&Compiled>,
-    clock: &Clock,
-) -> Result<Site, ConfigError> {
-    match (&rules.redis, old.filter(|old| old.rules.redis == rules.redis)) {
-        (_, Some(old)) => Ok(old.site.clone()),
-        (None, _) => Ok(Site { clock: clock.clone(), store: None }),
-        #[cfg(feature = "redis")]
-        (Some(table), _) => Ok(Site { clock: clock.clone(), store: Some(store(table)?) }),
-        #[cfg(not(feature = "redis"))]
-        (Some(_), _) => {
-            Err(ConfigError::new("this build has no Redis; turn on tower-weir's `redis` feature"))
-        }
-    }
+#[cfg(not(feature = "redis"))]
+fn redis_store(_: &schema::Redis) -> Result<Store, ConfigError> {
+    Err(ConfigError::general("this build has no Redis; turn on tower-weir's `redis` feature"))
 }
 
 #[cfg(feature = "redis")]
-fn store(table: &schema::Redis) -> Result<crate::RedisStore, ConfigError> {
-    use crate::RedisStore;
+fn redis_store(table: &schema::Redis) -> Result<Store, ConfigError> {
+    use crate::redis::store::RedisStore;
 
     let (namespace, is_tiered) =
         (table.namespace.as_str(), table.mode == Some(schema::Mode::Tiered));
@@ -60,25 +114,15 @@ fn store(table: &schema::Redis) -> Result<crate::RedisStore, ConfigError> {
         (Some(url), None, Some(sentinels)) => {
             RedisStore::sentinel(sentinels.0.iter().map(|url| &url.0), &url.0, namespace)
         }
-        _ => Err(ConfigError::new("give url alone, cluster alone, or url with sentinels")),
+        _ => Err(ConfigError::new("url", "give url alone, cluster alone, or url with sentinels")),
     }?;
     require(
         is_tiered || table.tolerance.is_none(),
+        "tolerance",
         "tolerance is for mode = \"tiered\"; remove it",
     )?;
     store = set(store, table.timeout, |store, timeout| store.timeout(timeout.0));
     store = set(store, is_tiered.then_some(()), |store, ()| store.tiered());
     store = set(store, table.tolerance, |store, share| store.tolerance(share.0.share()));
-    let store = store.with(|settings| settings.is_for_rules = true);
-    store.0.settings.check().map(|()| store)
-}
-
-impl Compiled {
-    pub(super) fn on_failure(&self, own: Option<OnFailure>) -> StoreFailure {
-        match own.or(self.rules.redis.as_ref().and_then(|redis| redis.on_failure)) {
-            None | Some(OnFailure::Local) => StoreFailure::Local,
-            Some(OnFailure::Allow) => StoreFailure::Allow,
-            Some(OnFailure::Refuse) => StoreFailure::Refuse,
-        }
-    }
+    store.check().map(|()| store.into())
 }

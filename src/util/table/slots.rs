@@ -1,16 +1,19 @@
-//! A hash table from fingerprints to values, by linear probing.
+//! A hash table from key hashes to values, by linear probing.
 //!
-//! It is here for two things that `hashbrown` cannot do: a fingerprint lies beside its value, so
+//! It is here for two things that `hashbrown` cannot do: a hash lies beside its value, so
 //! a lookup in a large table misses the cache once, and the size need not be a power of two,
 //! so a large table stays three quarters full.
 
 use std::mem;
 
-/// A tag is a fingerprint with these marks in its low bits, which the shard already implies.
+use crate::util::key_hash::KeyHash;
+
+/// A slot's tag is its key's hash, with these three flags in place of the lowest bits.
+pub(crate) const FLAG_BITS: u32 = 3;
 const OCCUPIED: u64 = 1;
 const RECENT: u64 = 2;
 const REPEATED: u64 = 4;
-const MARKS: u64 = OCCUPIED | RECENT | REPEATED;
+const FLAGS: u64 = OCCUPIED | RECENT | REPEATED;
 
 const MIN_GROWTH: usize = 8;
 
@@ -21,9 +24,9 @@ pub(crate) struct Slot<V> {
 }
 
 impl<V> Slot<V> {
-    /// The fingerprint, less its low bits.
-    pub(super) fn key(&self) -> u64 {
-        significant(self.tag)
+    /// The key's hash, less its lowest bits.
+    pub(super) fn key(&self) -> KeyHash {
+        KeyHash(self.tag & !FLAGS)
     }
 
     /// Whether the key was seen since [`Slot::age`].
@@ -43,13 +46,13 @@ impl<V> Slot<V> {
     /// KeyCache that the key was seen again.
     #[inline]
     pub(crate) fn touch(&mut self) -> &mut V {
-        self.tag |= MARKS;
+        self.tag |= FLAGS;
         &mut self.value
     }
 }
 
-pub(super) fn significant(key: u64) -> u64 {
-    key & !MARKS
+pub(super) fn significant_bits(key: KeyHash) -> u64 {
+    key.0 & !FLAGS
 }
 
 /// Maps `hash` evenly onto `0..len`, by its high bits.
@@ -77,10 +80,10 @@ impl<V: Default> Slots<V> {
 
     /// The index of `key`, or of the free slot where it belongs.
     #[inline(always)]
-    fn probe(&self, key: u64) -> Result<usize, usize> {
-        let mut index = scale(significant(key), self.slots.len());
+    fn probe(&self, key: KeyHash) -> Result<usize, usize> {
+        let mut index = scale(significant_bits(key), self.slots.len());
         while let Some(slot) = self.slots.get(index).filter(|slot| slot.tag != 0) {
-            if slot.tag | MARKS == key | MARKS {
+            if slot.tag | FLAGS == key.0 | FLAGS {
                 return Ok(index);
             }
             index = self.after(index);
@@ -94,7 +97,7 @@ impl<V: Default> Slots<V> {
     }
 
     #[inline(always)]
-    pub(crate) fn find(&self, key: u64) -> Option<usize> {
+    pub(crate) fn find(&self, key: KeyHash) -> Option<usize> {
         self.probe(key).ok()
     }
 
@@ -104,34 +107,38 @@ impl<V: Default> Slots<V> {
     }
 
     #[inline(always)]
-    pub(crate) fn get(&mut self, key: u64) -> Option<&mut Slot<V>> {
+    pub(crate) fn get(&mut self, key: KeyHash) -> Option<&mut Slot<V>> {
         self.find(key).map(|index| self.at(index))
     }
 
     /// Adds a key that is not there yet.
-    pub(crate) fn insert(&mut self, key: u64, value: V) -> &mut Slot<V> {
+    pub(crate) fn insert(&mut self, key: KeyHash, value: V) -> &mut Slot<V> {
+        self.insert_slot(Slot { tag: significant_bits(key) | OCCUPIED | RECENT, value })
+    }
+
+    pub(super) fn insert_slot(&mut self, slot: Slot<V>) -> &mut Slot<V> {
         if self.is_full() {
             self.resize(0);
         }
         self.len += 1;
-        self.place(Slot { tag: significant(key) | OCCUPIED | RECENT, value })
+        self.place(slot)
     }
 
     #[inline]
     fn place(&mut self, slot: Slot<V>) -> &mut Slot<V> {
-        let (Ok(index) | Err(index)) = self.probe(slot.tag);
+        let (Ok(index) | Err(index)) = self.probe(slot.key());
         self.slots[index] = slot;
         &mut self.slots[index]
     }
 
-    pub(crate) fn remove(&mut self, key: u64) {
+    pub(crate) fn remove(&mut self, key: KeyHash) {
         let Some(mut hole) = self.find(key) else { return };
         self.slots[hole] = Slot::default();
         self.len -= 1;
         // Pull back each later slot of the run whose probe passes over the hole.
         let mut index = self.after(hole);
         while self.slots[index].tag != 0 {
-            let home = scale(self.slots[index].key(), self.slots.len());
+            let home = scale(self.slots[index].key().0, self.slots.len());
             if index.wrapping_sub(home) >= index.wrapping_sub(hole) {
                 self.slots.swap(hole, index);
                 hole = index;
@@ -145,6 +152,10 @@ impl<V: Default> Slots<V> {
 
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Slot<V>> {
         self.slots.iter_mut().filter(|slot| slot.tag != 0)
+    }
+
+    pub(super) fn into_occupied(self) -> impl Iterator<Item = Slot<V>> {
+        self.slots.into_iter().filter(|slot| slot.tag != 0)
     }
 
     /// Drops the values that `keep` turns down, and gives back the memory beyond `least_room`.
@@ -192,7 +203,7 @@ mod tests {
     fn agrees_with_a_hash_map() {
         let mut rng = fastrand::Rng::with_seed(1);
         for universe in [3, 40, 2_000] {
-            let keys: Vec<u64> = (0..universe).map(|_| rng.u64(..)).collect();
+            let keys: Vec<_> = (0..universe).map(|_| KeyHash(rng.u64(..))).collect();
             let (mut slots, mut model) = (Slots::default(), HashMap::new());
             for step in 0..50_000_u32 {
                 let key = keys[rng.usize(..universe)];

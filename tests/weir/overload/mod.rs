@@ -234,6 +234,28 @@ async fn each_upstream_gets_a_limit_of_its_own() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_handle_sets_an_adaptive_limits_ceiling() {
+    let builder = ConcurrencyLimitLayer::builder(1_000).controller(Aimd::default);
+    let layer = builder.queue(999, secs(600)).build().unwrap();
+    let (app, limiter) = (workers().layer(layer.clone()), layer.limiter());
+    let _requests: Vec<_> = (0..500).map(|_| started(send(&app, get("/poll")))).collect();
+    let state = || (limiter.limit(), limiter.in_flight(), limiter.waiting());
+    let before = state();
+    limiter.set_limit(2_000);
+    assert!(state() == before && before.2 > 100, "{before:?}");
+    limiter.set_limit(2);
+    assert_eq!(limiter.limit(), 2);
+
+    let layer = layer_of([Limit::new("rate", Quota::per_second(5_000)).adaptive(100)]);
+    layer.handle("rate").unwrap().set_quota(Quota::per_second(500)).unwrap();
+    offer(&workers().layer(layer.clone()), 30, |tick| {
+        (tick % 10 == 0).then(|| get("/")).into_iter().collect()
+    })
+    .await;
+    assert_eq!(layer.snapshot().limits[0].limit, Some(500));
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_adaptive_rate_finds_the_capacity_and_climbs_back() {
     let layer = layer_of([Limit::new("rate", Quota::per_second(5_000).burst(100)).adaptive(100)]);
     let (app, quota) =

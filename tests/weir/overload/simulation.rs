@@ -300,7 +300,7 @@ impl Simulation<'_> {
 }
 
 pub(crate) type Configure =
-    fn(Builder<ConcurrencyLimitLayer<Job>>) -> Builder<ConcurrencyLimitLayer<Job>>;
+    fn(ConcurrencyLimitLayerBuilder<Job>) -> ConcurrencyLimitLayerBuilder<Job>;
 
 pub(crate) fn simulate(setting: &Setting, seed: u64, configure: Configure) -> Vec<Tally> {
     let (clock, mail) = (ManualClock::new(), Arc::new(Mutex::new(Mail::default())));

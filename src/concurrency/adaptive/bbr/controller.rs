@@ -12,9 +12,10 @@ use super::errors::Errors;
 use super::hanging::Hanging;
 use super::probe::{Probe, Verdict};
 use super::time_outs::TimeOuts;
-use crate::concurrency::adaptive::controller::{Controller, MAX_LIMIT, Sample, Signal};
+use crate::concurrency::adaptive::controller::{Controller, MAX_LIMIT, Sample};
 use crate::concurrency::adaptive::latency::Latency;
 use crate::concurrency::adaptive::round::{Round, is_error, shows_latency};
+use crate::outcome::Signal;
 
 /// Seconds for which a round waits for its requests, however quick the others are.
 const LEAST_PATIENCE: f64 = 5.0;
@@ -24,6 +25,12 @@ const SOON: f64 = 0.2;
 
 /// Refuses nothing until a backlog stands or errors rise. Then it holds the service just past its
 /// best throughput, and checks the unloaded latency now and then by running a little under it.
+///
+/// ```
+/// # use tower_weir::*;
+/// let layer = ConcurrencyLimitLayer::builder(None).controller(adaptive::Bbr::default).build()?;
+/// # Ok::<(), ConfigError>(())
+/// ```
 #[derive(Debug)]
 pub struct Bbr {
     phase: Phase,

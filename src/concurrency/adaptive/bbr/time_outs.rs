@@ -5,7 +5,8 @@
 
 use super::backlog::{MOST, moved_share};
 use super::line::Line;
-use crate::concurrency::adaptive::controller::{Sample, Signal};
+use crate::concurrency::adaptive::controller::Sample;
+use crate::outcome::Signal;
 
 #[derive(Debug, Default)]
 pub(super) struct TimeOuts {

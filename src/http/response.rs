@@ -11,21 +11,18 @@ use crate::rejection::{Origin, Rejection};
 
 /// The outcome of a request that a layer refused, if that is what `rejection` stands for.
 #[inline]
-fn refused(rejection: Option<&Rejection>) -> Option<Outcome> {
-    rejection.filter(|rejection| rejection.origin == Origin::Layer).map(outcome_of_refusal)
+fn refused_by_layer(rejection: Option<&Rejection>) -> Option<Outcome> {
+    rejection.filter(|rejection| rejection.origin == Origin::Layer).map(Rejection::outcome)
 }
 
-pub(crate) fn outcome_of_refusal(rejection: &Rejection) -> Outcome {
-    Outcome::Refused { by_key: rejection.tag.keyed || !rejection.reason().is_limiting() }
-}
-
+/// Like [`ResponseHead::outcome`], for an error.
 pub(crate) fn outcome_of_error(error: &(dyn Error + 'static)) -> Outcome {
-    refused(error.downcast_ref()).unwrap_or(Outcome::Error)
+    refused_by_layer(error.downcast_ref()).unwrap_or(Outcome::Error)
 }
 
-/// As [`ResponseHead::load`].
+/// Like [`ResponseHead::load`], for an error.
 pub(crate) fn load_of_error(error: &(dyn Error + 'static)) -> Outcome {
-    Rejection::find(error).map_or(Outcome::Error, outcome_of_refusal)
+    Rejection::find(error).map_or(Outcome::Error, Rejection::outcome)
 }
 
 /// A response whose head has come. Its outcome is worked out only if asked for.
@@ -33,14 +30,14 @@ pub struct ResponseHead<'a> {
     pub(crate) status: StatusCode,
     pub(crate) headers: &'a HeaderMap,
     extensions: &'a Extensions,
-    body: &'a dyn Ending,
+    body: &'a dyn HasEnd,
 }
 
-trait Ending {
+trait HasEnd {
     fn has_ended(&self) -> bool;
 }
 
-impl<B: Body> Ending for B {
+impl<B: Body> HasEnd for B {
     #[inline(always)]
     fn has_ended(&self) -> bool {
         self.is_end_stream()
@@ -66,15 +63,16 @@ impl<'a> ResponseHead<'a> {
 
     #[inline(always)]
     pub(crate) fn refusal(&self) -> Option<Outcome> {
-        refused(self.extensions.get())
+        refused_by_layer(self.extensions.get())
     }
 
-    /// The outcome as a sign of load. A handler's own refusal earns no refund, but is no failure.
+    /// The outcome as a sign of load. Unlike in `outcome`, a handler's own rejection counts as a
+    /// refusal here, because it does not show that the service is failing.
     pub(crate) fn load(&self) -> Option<Outcome> {
         let refusal = self.extensions.get::<Rejection>();
         #[cfg(feature = "tonic")]
         let refusal = refusal.or_else(|| Rejection::find(self.extensions.get::<tonic::Status>()?));
-        refusal.map(outcome_of_refusal).or_else(|| self.outcome())
+        refusal.map(Rejection::outcome).or_else(|| self.outcome())
     }
 
     /// `None` for a gRPC call whose status is to come in the trailers.

@@ -1,0 +1,159 @@
+//! How one limit turns a request into a charge.
+
+use std::sync::Arc;
+
+use super::charge::Charge;
+use super::limit::{Limit, LimitReaders};
+use super::settings::{LimitSettings, StoreSettings};
+use super::state::LimitState;
+use crate::error::{ConfigError, require};
+use crate::gate::common::Common;
+use crate::gate::gate::Environment;
+use crate::http::quota_headers::HeaderLabel;
+use crate::key::plans::{ChosenPlan, PlanChooser};
+use crate::key::source::{KeyError, KeySource};
+use crate::priority::Priority;
+use crate::quota::{MAX_COUNT, Quota, ResolvedQuota};
+
+/// A [`Limit`] that has been checked, and joined to its running state.
+pub(super) struct LimitPolicy<R> {
+    pub(super) state: Arc<LimitState>,
+    /// What `state` is to have once this policy is in force.
+    pub(super) settings: LimitSettings,
+    pub(super) readers: LimitReaders<R>,
+    chooser: PlanChooser<R, Quota>,
+    /// For each priority, the share of the capacity that its requests must leave.
+    floors: Option<[f64; Priority::LEVELS]>,
+    /// `None` if the limit is left out of the headers.
+    pub(super) label: Option<HeaderLabel>,
+    pub(super) is_shadow: bool,
+    pub(super) is_metered: bool,
+    bad_lookup: KeyError,
+}
+
+/// Who asks the limits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Layer,
+    /// It gives a key and a cost to the limits that have none of their own.
+    Budget,
+}
+
+impl<R: 'static> LimitPolicy<R> {
+    /// It goes on with the state of `previous`, if that counts the same way in the same store.
+    pub(super) fn new(
+        limit: Limit<R>,
+        caller: Caller,
+        environment: &Environment,
+        previous: Option<&Arc<LimitState>>,
+    ) -> Result<Self, ConfigError> {
+        limit.check()?;
+        let Limit {
+            name,
+            plans,
+            readers,
+            store,
+            is_shadow,
+            is_metered,
+            is_hidden,
+            floor,
+            kept,
+            ..
+        } = limit;
+        let (chooser, quotas) = plans.into_parts()?;
+        let is_keyed = caller == Caller::Budget || readers.key.is_some();
+        require(
+            is_keyed || quotas.named.is_empty(),
+            "plan",
+            "plans only choose the quota, so all callers would share one budget; give the limit a key",
+        )?;
+        let is_settled_later = caller == Caller::Budget || is_metered || readers.counts.is_some();
+        let store = StoreSettings { is_settled_later, ..store };
+        let settings = LimitSettings { quotas, has_plans: !chooser.is_fixed(), floor, store };
+        let resolved = settings.resolve()?;
+
+        let counts_alike = |state: &&Arc<LimitState>| {
+            state.info.is_keyed == is_keyed && state.store.is_same_as(&environment.store)
+        };
+        let state = match previous.filter(counts_alike) {
+            Some(state) => state.clone(),
+            None => LimitState::new(
+                environment.limits.register("rate", &name, is_keyed),
+                &settings,
+                environment,
+            )?,
+        };
+        let quotas =
+            [resolved.otherwise].into_iter().chain(resolved.named.iter().map(|(_, quota)| *quota));
+        let kept_from = |level: usize| {
+            kept.iter().filter(|(above, _)| *above as usize > level).map(|(_, share)| share).sum()
+        };
+        Ok(Self {
+            state,
+            settings,
+            readers,
+            chooser,
+            floors: (!kept.is_empty()).then(|| std::array::from_fn(kept_from)),
+            label: (!is_hidden && !is_shadow).then(|| HeaderLabel::new(&name, quotas)),
+            is_shadow,
+            is_metered,
+            bad_lookup: KeyError::misconfigured(
+                "a quota that was looked up for a request cannot work; check its period, burst \
+                 and billing day",
+            ),
+        })
+    }
+
+    #[inline(always)]
+    pub(super) fn applies_to(&self, request: &R) -> bool {
+        self.readers.when.iter().all(|applies| applies(request))
+    }
+
+    #[inline(always)]
+    pub(super) fn quota(&self, request: &R) -> Result<ResolvedQuota, KeyError> {
+        let quota = match self.chooser.choose(request)? {
+            ChosenPlan::Otherwise => self.state.quota(),
+            ChosenPlan::Named(name) => self.state.plan_quota(name),
+            ChosenPlan::LookedUp(quota) => quota.resolve().map_err(|_| self.bad_lookup.clone())?,
+        };
+        if quota.is_unlimited { Err(KeyError::Skip) } else { Ok(quota) }
+    }
+
+    /// Puts the limit's own key, cost and floor into `charge`, where it has them.
+    #[inline(always)]
+    pub(super) fn fill_in(
+        &self,
+        charge: &mut Charge,
+        request: &R,
+        common: &Common<R>,
+    ) -> Result<(), KeyError> {
+        if let Some(key) = &self.readers.key {
+            charge.key = key.hash(request, self.state.store.hashing())?;
+        }
+        if let Some(cost) = &self.readers.cost {
+            charge.cost = cost(request).min(MAX_COUNT + 1);
+        }
+        if let Some(floors) = &self.floors {
+            // The share is rounded up, but not for the float's own error: a tenth of 30 is 3.
+            let capacity = charge.quota.rate.capacity;
+            let kept = (capacity as f64 * floors[common.priority(request) as usize] - 1e-6).ceil();
+            charge.floor = (kept as u64).min(capacity.saturating_sub(1));
+        }
+        Ok(())
+    }
+
+    /// Whether it makes the same charge for every request.
+    pub(super) fn ignores_the_request(&self) -> bool {
+        let LimitReaders { key, when, cost, .. } = &self.readers;
+        key.is_none()
+            && when.is_empty()
+            && cost.is_none()
+            && self.chooser.is_fixed()
+            && self.floors.is_none()
+    }
+
+    /// The keys that have async work to do before they can be read.
+    pub(super) fn async_keys(&self) -> impl Iterator<Item = &KeySource<R>> {
+        self.readers.key.iter().chain(self.chooser.key()).filter(|key| key.is_async())
+    }
+}

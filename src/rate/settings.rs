@@ -1,0 +1,94 @@
+//! The settings of a rate limit that can change while it runs.
+
+use crate::error::{ConfigError, require};
+use crate::key::plans::PlanValues;
+use crate::quota::{Quota, QuotaStatus, ResolvedQuota};
+use crate::store::StoreFailure;
+use crate::time::{Span, Timestamp};
+use crate::util::table::sharded::DEFAULT_MAX_KEYS;
+
+#[derive(Clone, Debug)]
+pub(crate) struct LimitSettings {
+    pub(crate) quotas: PlanValues<Quota>,
+    /// Whether some requests may have a quota other than `quotas.otherwise`.
+    pub(crate) has_plans: bool,
+    /// For an adaptive limit, the least that its count may fall to.
+    pub(crate) floor: Option<u64>,
+    pub(crate) store: StoreSettings,
+}
+
+/// What a store needs to know of a limit, beside each charge's quota.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "some are for shared stores"))]
+pub(crate) struct StoreSettings {
+    pub(crate) max_keys: usize,
+    /// The most requests that may wait, over all keys.
+    pub(crate) max_waiting: usize,
+    /// It is zero for no bans.
+    pub(crate) ban: Span,
+    pub(crate) on_failure: StoreFailure,
+    /// Whether charges are often corrected afterwards, which rules out paying them from a lease.
+    pub(crate) is_settled_later: bool,
+}
+
+impl Default for StoreSettings {
+    fn default() -> Self {
+        Self {
+            max_keys: DEFAULT_MAX_KEYS,
+            max_waiting: 100_000,
+            ban: Span::ZERO,
+            on_failure: StoreFailure::Local,
+            is_settled_later: false,
+        }
+    }
+}
+
+impl LimitSettings {
+    /// Checks all the settings, and resolves the quotas.
+    pub(crate) fn resolve(&self) -> Result<PlanValues<ResolvedQuota>, ConfigError> {
+        let otherwise = self.quotas.otherwise.resolve()?;
+        let named = self.quotas.named.iter().map(|(name, quota)| Ok((*name, quota.resolve()?)));
+        let named = named.collect::<Result<_, ConfigError>>()?;
+        require(
+            self.floor
+                .is_none_or(|floor| (1..otherwise.count()).contains(&floor) && !self.has_plans),
+            "adaptive",
+            "adaptive needs a limit with one quota, and a floor from 1 to under its count",
+        )?;
+        require(
+            (1..=u32::MAX as usize).contains(&self.store.max_keys),
+            "max_keys",
+            "max_keys must be from 1 to 4,294,967,295; the default is 2,000,000",
+        )?;
+        Ok(PlanValues { named, otherwise })
+    }
+}
+
+/// The quota under which to look at a key outside a request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QuotaRef {
+    pub(crate) quota: ResolvedQuota,
+    /// Whether a key that is known stays under the quota that it last used, as with plans.
+    pub(crate) known_keys_keep_theirs: bool,
+}
+
+impl QuotaRef {
+    pub(crate) fn exactly(quota: ResolvedQuota) -> Self {
+        Self { quota, known_keys_keep_theirs: false }
+    }
+}
+
+/// Where a key stands, without a charge.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Peek {
+    pub(crate) status: QuotaStatus,
+    /// When a cost of 1 fits.
+    pub(crate) fits_at: Timestamp,
+}
+
+impl Peek {
+    /// The answer under a quota of zero.
+    pub(crate) fn never(now: Timestamp) -> Self {
+        Self { status: QuotaStatus::nothing_left(now), fits_at: Timestamp::NEVER }
+    }
+}

@@ -1,0 +1,187 @@
+//! What can be asked of the script, and what it answers.
+
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::quota::{QuotaStatus, Rate, Shape};
+use crate::time::{Span, Timestamp};
+use crate::util::key_hash::KeyHash;
+
+/// Keys fall into this many hash tags. That is enough to spread over a cluster, and few enough that
+/// a batch is a few calls and not one for each key.
+const TAGS: u64 = 128;
+
+/// The keys of one limit.
+#[derive(Debug)]
+pub(crate) struct Keyspace {
+    pub(super) prefix: String,
+    /// It differs between namespaces, so that their limits without a key spread over a cluster.
+    pub(super) salt: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct RedisKey {
+    pub(crate) space: Arc<Keyspace>,
+    pub(crate) hash: KeyHash,
+}
+
+/// Tells keys apart without their text, for as long as their keyspaces live.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct KeyId {
+    space: usize,
+    hash: KeyHash,
+}
+
+impl RedisKey {
+    pub(crate) fn tag(&self) -> u64 {
+        (self.hash.0 ^ self.space.salt) % TAGS
+    }
+
+    pub(super) fn id(&self) -> KeyId {
+        KeyId { space: Arc::as_ptr(&self.space).addr(), hash: self.hash }
+    }
+
+    pub(super) fn text(&self) -> String {
+        use std::fmt::Write;
+        let mut text = String::with_capacity(self.space.prefix.len() + 24);
+        text.extend([&self.space.prefix, ":{", itoa::Buffer::new().format(self.tag()), "}:"]);
+        let _ = write!(text, "{:016x}", self.hash.0);
+        text
+    }
+}
+
+/// What to do with a command's `amount`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Verb {
+    /// Charge it if it fits.
+    Decide {
+        /// How much must be left afterwards.
+        floor: u64,
+        /// How long this request may wait, and how long its quota lets any request wait.
+        max_wait: Span,
+        quota_max_wait: Span,
+        ban: Span,
+        /// Whether to charge it as of its turn, if it has to wait.
+        books_turn: bool,
+    },
+    /// Change nothing. With `keeps_quota`, a known key stays under the quota that it has.
+    Peek { keeps_quota: bool },
+    /// Charge it, whether or not it fits.
+    Add,
+    /// Give it back. A turn is given back only if no later turn was counted from it.
+    Refund { lapses_at: u64, is_turn: bool },
+    /// Start the key over with it spent.
+    Restart { keeps_quota: bool },
+    /// Charge what this node has used of its lease, and add up to `amount` to the lease.
+    Lease {
+        /// What the node has not used: the part that it keeps, and the part that it gives back.
+        kept: u64,
+        returned: u64,
+        /// By how much all leases together may exceed the quota.
+        overdraft: u64,
+    },
+    /// Take it in permits under `limit`. `held` first sets what this node holds already.
+    Permit { limit: u64, held: Option<u64> },
+}
+
+/// What an operation asks of one key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Command {
+    pub(crate) verb: Verb,
+    pub(crate) amount: u64,
+    pub(crate) rate: Rate,
+    /// The time on a manual clock. Otherwise Redis uses its own.
+    pub(crate) now: Option<Timestamp>,
+}
+
+impl Command {
+    pub(crate) fn permit(weight: u64, limit: u64) -> Self {
+        const NO_RATE: Rate =
+            Rate { count: 1, period: Span::SECOND, capacity: 0, shape: Shape::Bucket };
+        Self { verb: Verb::Permit { limit, held: None }, amount: weight, rate: NO_RATE, now: None }
+    }
+
+    pub(crate) fn books_turn(&self) -> bool {
+        matches!(self.verb, Verb::Decide { books_turn: true, .. })
+    }
+}
+
+/// Commands of one verb, which apply to all of their keys or to none. In a cluster, the keys must
+/// have one tag.
+#[derive(Clone, Debug)]
+pub(crate) struct Operation(pub(crate) SmallVec<[(RedisKey, Command); 1]>);
+
+impl Operation {
+    pub(crate) fn single(key: RedisKey, command: Command) -> Self {
+        Self(smallvec![(key, command)])
+    }
+
+    /// Tells Redis how many permits this node holds under `key`, and so renews them.
+    pub(crate) fn renewal(key: &RedisKey) -> Self {
+        Self::single(key.clone(), Command::permit(0, 0))
+    }
+
+    pub(super) fn first_key(&self) -> &RedisKey {
+        &self.0[0].0
+    }
+
+    pub(super) fn is_decision(&self) -> bool {
+        matches!(self.0[0].1.verb, Verb::Decide { .. })
+    }
+
+    pub(super) fn is_permit(&self) -> bool {
+        matches!(self.0[0].1.verb, Verb::Permit { .. })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReplyCode {
+    Fits,
+    Waits,
+    Limited,
+    Banned,
+    /// The key holds something that is not ours.
+    Foreign,
+}
+
+/// The answer for one key. Spans count from the moment of the answer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Record {
+    pub(crate) code: ReplyCode,
+    /// How many equal requests have passed, or how much was leased.
+    pub(crate) granted: u64,
+    /// The time until the turn, or until it is worth trying again.
+    pub(crate) wait: Span,
+    /// For permits, this is what all nodes hold.
+    pub(crate) remaining: u64,
+    pub(crate) fresh_in: Span,
+    pub(crate) renews_in: Span,
+    /// When the key is fresh, in microseconds on Redis's clock. A refund finds its charge by it.
+    pub(crate) lapses_at: u64,
+    /// All that any node has charged to the key.
+    pub(crate) total: u64,
+}
+
+impl Record {
+    pub(crate) fn status(&self, now: Timestamp) -> QuotaStatus {
+        QuotaStatus {
+            remaining: self.remaining,
+            fresh_at: now + self.fresh_in,
+            renews_at: now + self.renews_in,
+        }
+    }
+}
+
+pub(crate) type Records = SmallVec<[Record; 1]>;
+
+/// Why Redis gave no answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Failure {
+    /// It never saw the operation.
+    NotSent,
+    /// It may have run the operation.
+    Unanswered,
+    /// What is under the key is not ours.
+    Foreign,
+}

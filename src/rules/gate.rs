@@ -1,0 +1,152 @@
+//! The rules in force as one gate, which takes a request through their gates in turn.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arc_swap::ArcSwap;
+use http::request::Parts;
+
+use super::compile::compiled::Compiled;
+use super::compile::favours::Favour;
+use super::stage::{AnyEntry, AnyWait, Tickets};
+use crate::concurrency::upgrade::upgrade_permit;
+use crate::gate::common::Shedder;
+use crate::gate::gate::{Arrival, Entry, EntryOf, Gate};
+use crate::gate::refusal::{Disposition, When};
+use crate::gate::ticket::Ticket;
+use crate::key::source::Reader;
+use crate::monitor::snapshot::{Describe, Snapshot};
+use crate::priority::Priority;
+use crate::rejection::Origin;
+
+#[derive(Clone)]
+pub struct RulesGate(pub(super) Arc<RulesState>);
+
+pub(super) struct RulesState {
+    pub(super) current: ArcSwap<Compiled>,
+    /// This is held while reloading, so that each set of rules follows from the one before.
+    pub(super) reloading: std::sync::Mutex<()>,
+    pub(super) reloads: AtomicU64,
+    pub(super) failed_reloads: AtomicU64,
+    /// These two are applied here and not by the layer, as the file has a say in both.
+    pub(super) priority: Option<Reader<Parts, Priority>>,
+    pub(super) shedder: Option<Shedder>,
+}
+
+/// A request on its way through the stages of the rules that were in force when it came.
+struct Passage {
+    ahead: smallvec::IntoIter<[u32; 8]>,
+    /// The stage that it is at.
+    stage: usize,
+    tickets: Tickets,
+}
+
+/// A passage that is held up at a gate.
+pub struct RulesWait {
+    rules: Arc<Compiled>,
+    passage: Passage,
+    wait: AnyWait,
+}
+
+impl Passage {
+    /// Takes a stage's answer, and goes on until a gate stops the request or all are passed.
+    fn advance(
+        mut self,
+        mut entry: AnyEntry,
+        rules: &Arc<Compiled>,
+        head: &mut Parts,
+        arrival: Arrival<'_, Parts>,
+    ) -> EntryOf<RulesGate> {
+        loop {
+            match entry {
+                Entry::Admitted(ticket) => self.tickets.all.push(ticket),
+                Entry::Exempt => {}
+                Entry::Waiting(wait) => {
+                    return Entry::Waiting(RulesWait { rules: rules.clone(), passage: self, wait });
+                }
+                Entry::Refused(mut refusal) => {
+                    let (stage, rejection) = (&rules.stages[self.stage], &mut refusal.rejection);
+                    let refusing = stage.refusing.get(rejection.position as usize);
+                    let degrade = refusing.map_or(&When::Never, |refusing| &refusing.degrade);
+                    if Disposition::decide(rejection, &When::Never, degrade, head)
+                        == Disposition::Refuse
+                    {
+                        self.tickets.finish(rejection.outcome());
+                        rejection.add_jitter(rules.jitter);
+                        refusal.answers = refusing.and_then(|refusing| refusing.answers.clone());
+                        return Entry::Refused(refusal);
+                    }
+                    arrival.common.report(rejection, Origin::Layer, head);
+                    rules.bypass(head);
+                    self.tickets.is_degraded = true;
+                }
+            }
+            let Some(stage) = self.ahead.next() else { return Entry::Admitted(self.tickets) };
+            self.stage = stage as usize;
+            entry = rules.stages[self.stage].gate.enter_boxed(head, arrival);
+        }
+    }
+}
+
+impl Gate for RulesGate {
+    type Head = Parts;
+    type Ticket = Tickets;
+    type Wait = RulesWait;
+
+    fn enter(&self, head: &mut Parts, arrival: Arrival<'_, Parts>) -> EntryOf<Self> {
+        let (RulesState { priority, shedder, .. }, rules) = (&*self.0, self.0.current.load());
+        let priority = match rules.favours.find(head) {
+            Some(Favour::Exempt) => {
+                rules.bypass(head);
+                return Entry::Exempt;
+            }
+            Some(Favour::Priority(priority)) => Some(priority),
+            None => priority.as_ref().map(|priority| priority(head)),
+        };
+        // The gates read it from there.
+        if let Some(priority) = priority {
+            head.extensions.insert(priority);
+        }
+        if let Some(rejection) =
+            shedder.as_ref().and_then(|shedder| shedder.shed(|| arrival.common.priority(head)))
+        {
+            return rejection.into();
+        }
+        // A handler may ask for this even where no concurrency rule applies.
+        upgrade_permit(head);
+        let ahead = rules.routes.find(&head.method, head.uri.path()).into_iter();
+        Passage { ahead, stage: 0, tickets: Tickets::default() }.advance(
+            Entry::Exempt,
+            &rules,
+            head,
+            arrival,
+        )
+    }
+
+    async fn wait(
+        &self,
+        wait: RulesWait,
+        head: &mut Parts,
+        arrival: Arrival<'_, Parts>,
+    ) -> EntryOf<Self> {
+        let RulesWait { rules, passage, wait } = wait;
+        let entry = wait.0(head, arrival).await;
+        passage.advance(entry, &rules, head, arrival)
+    }
+
+    fn bypass(&self, head: &mut Parts) {
+        self.0.current.load().bypass(head);
+    }
+}
+
+impl Describe for RulesGate {
+    fn describe(&self, snapshot: &mut Snapshot) {
+        let RulesState { current, reloads, failed_reloads, shedder, .. } = &*self.0;
+        snapshot.reloads = Some((reloads.load(Relaxed), failed_reloads.load(Relaxed)));
+        current.load_full().stages.iter().for_each(|stage| stage.gate.describe(snapshot));
+        shedder.iter().for_each(|shedder| shedder.describe(snapshot));
+    }
+}
+
+opaque_debug!(RulesGate, RulesWait);
