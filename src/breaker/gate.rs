@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::circuit::{CallCounts, Circuit, Generation, Thresholds};
 use crate::error::{ConfigError, check_name};
-use crate::gate::gate::{Arrival, Entry, EntryOf, Environment, Gate};
+use crate::gate::gate::{Arrival, Entry, Environment, Gate};
 use crate::key::source::KeySource;
 use crate::key::value::Hashing;
 use crate::limit_info::LimitInfo;
@@ -174,7 +174,7 @@ impl<R: Send + 'static> BreakerGate<R> {
         Ok(Self { circuits: circuits.into(), key })
     }
 
-    fn decide(&self, head: &R) -> EntryOf<Self> {
+    fn decide(&self, head: &R, ticket: &mut Option<RequestTimer<BreakerCall>>) -> Entry<()> {
         let circuits = &self.circuits;
         let key = match self
             .key
@@ -183,19 +183,22 @@ impl<R: Send + 'static> BreakerGate<R> {
         {
             Ok(key) => key,
             Err(error) => {
-                return error.rejection(&circuits.limit).map_or(Entry::Exempt, Entry::from);
+                return error.rejection(&circuits.limit).map_or(Entry::Admitted, Entry::from);
             }
         };
         let now = circuits.classifier.clock.now();
         match circuits.edit(key, now, |circuit, now| circuit.enter(&circuits.thresholds, now)) {
-            Some(Ok(generation)) => Entry::Admitted(RequestTimer::start(
-                BreakerCall { circuits: circuits.clone(), key, generation },
-                now,
-            )),
+            Some(Ok(generation)) => Entry::admit(
+                ticket,
+                RequestTimer::start(
+                    BreakerCall { circuits: circuits.clone(), key, generation },
+                    now,
+                ),
+            ),
             Some(Err(wait)) => {
                 Rejection::by(&circuits.limit, Reason::BreakerOpen, Some(wait)).into()
             }
-            None => Entry::Exempt,
+            None => Entry::Admitted,
         }
     }
 }
@@ -206,19 +209,30 @@ impl<R: Send + 'static> Gate for BreakerGate<R> {
     /// A request waits only for its key's async work.
     type Wait = ();
 
-    fn enter(&self, head: &mut R, _: Arrival<'_, R>) -> EntryOf<Self> {
+    fn enter(
+        &self,
+        head: &mut R,
+        _: Arrival<'_, R>,
+        ticket: &mut Option<RequestTimer<BreakerCall>>,
+    ) -> Entry<()> {
         if self.key.as_ref().is_some_and(KeySource::is_async) {
             Entry::Waiting(())
         } else {
-            self.decide(head)
+            self.decide(head, ticket)
         }
     }
 
-    async fn wait(&self, (): (), head: &mut R, _: Arrival<'_, R>) -> EntryOf<Self> {
+    async fn wait(
+        &self,
+        (): (),
+        head: &mut R,
+        _: Arrival<'_, R>,
+        ticket: &mut Option<RequestTimer<BreakerCall>>,
+    ) -> Entry<()> {
         if let Some(key) = &self.key {
             key.look_up(head).await;
         }
-        self.decide(head)
+        self.decide(head, ticket)
     }
 }
 

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::hints::{Hint, allowance, hint};
 use super::host::{MAX_HOSTS, Pace, host_of};
 use crate::clock::Clock;
-use crate::gate::gate::{Arrival, Entry, EntryOf, Environment, Gate};
+use crate::gate::gate::{Arrival, Entry, Environment, Gate};
 use crate::gate::guard::BodyGuard;
 use crate::gate::ticket::Ticket;
 use crate::http::grpc;
@@ -106,12 +106,12 @@ impl ThrottleGate {
         )
     }
 
-    fn refuse(&self, reason: Reason, turn: Timestamp, now: Timestamp) -> EntryOf<Self> {
+    fn refuse(&self, reason: Reason, turn: Timestamp, now: Timestamp) -> Entry<HostWaiter> {
         Rejection::by(&self.0.limit, reason, Some(turn - now)).into()
     }
 
-    fn admit(&self, host: Arc<Host>) -> EntryOf<Self> {
-        Entry::Admitted(ThrottleTicket { host: Some(host), clock: self.0.clock.clone() })
+    fn admit(&self, host: Arc<Host>, ticket: &mut Option<ThrottleTicket>) -> Entry<HostWaiter> {
+        Entry::admit(ticket, ThrottleTicket { host: Some(host), clock: self.0.clock.clone() })
     }
 }
 
@@ -120,19 +120,24 @@ impl Gate for ThrottleGate {
     type Ticket = ThrottleTicket;
     type Wait = HostWaiter;
 
-    fn enter(&self, head: &mut Parts, _: Arrival<'_, Parts>) -> EntryOf<Self> {
+    fn enter(
+        &self,
+        head: &mut Parts,
+        _: Arrival<'_, Parts>,
+        ticket: &mut Option<ThrottleTicket>,
+    ) -> Entry<HostWaiter> {
         let (hosts, now) = (&self.0, self.0.clock.now());
         let Some(host) = hosts
             .table
             .edit(host_of(&head.uri), now, |host, _| host.get_or_insert_default().clone())
         else {
-            return Entry::Exempt;
+            return Entry::Admitted;
         };
         let mut pace = host.pace.lock();
         let waiting = host.waiting.load(Relaxed);
         if waiting == 0 && pace.take(now).is_ok() {
             drop(pace);
-            return self.admit(host);
+            return self.admit(host, ticket);
         }
         let max_wait = grpc::timeout(&head.headers).unwrap_or(Span::FOREVER).min(hosts.max_wait);
         let (turn, deadline) = (pace.turn(waiting), now + max_wait);
@@ -152,7 +157,8 @@ impl Gate for ThrottleGate {
         waiter: HostWaiter,
         _: &mut Parts,
         _: Arrival<'_, Parts>,
-    ) -> EntryOf<Self> {
+        ticket: &mut Option<ThrottleTicket>,
+    ) -> Entry<HostWaiter> {
         let (clock, host) = (&self.0.clock, &waiter.host);
         let turn = async {
             let _first = host.first_in_queue.lock().await;
@@ -163,7 +169,7 @@ impl Gate for ThrottleGate {
             }
         };
         match clock.timeout_at(waiter.deadline, turn).await {
-            Some(()) => self.admit(host.clone()),
+            Some(()) => self.admit(host.clone(), ticket),
             None => self.refuse(Reason::TimedOut, host.pace.lock().turn(0), clock.now()),
         }
     }

@@ -179,7 +179,8 @@ impl Listener for AdaptivePool {
 
 /// An adaptive pool for each key.
 pub(super) struct AdaptivePools {
-    table: Table<ForgetIdlePools>,
+    /// Users' controllers are made and dropped in here, so callers wait on an ordinary mutex.
+    table: Mutex<Table<ForgetIdlePools>>,
     make: MakeController,
     environment: Environment,
 }
@@ -202,7 +203,7 @@ impl EvictionPolicy for ForgetIdlePools {
 impl AdaptivePools {
     pub(super) fn new(make: MakeController, environment: &Environment) -> Self {
         Self {
-            table: Table::new(MAX_KEYS, ForgetIdlePools),
+            table: Mutex::new(Table::new(MAX_KEYS, ForgetIdlePools)),
             make,
             environment: environment.clone(),
         }
@@ -225,12 +226,12 @@ impl AdaptivePools {
                 &self.environment,
             )
         };
-        self.table.edit(key, now, |pool, _| pool.get_or_insert_with(make).clone())
+        self.table.lock().edit(key, now, |pool, _| pool.get_or_insert_with(make).clone())
     }
 
     pub(super) fn pools(&self) -> Vec<Arc<Pool>> {
         let mut pools = Vec::new();
-        for mut shard in self.table.shards() {
+        for mut shard in self.table.lock().shards() {
             pools.extend(
                 shard.slots.iter_mut().filter_map(|slot| Some(slot.value.as_ref()?.pool.clone())),
             );
@@ -239,7 +240,7 @@ impl AdaptivePools {
     }
 
     pub(super) fn evictions(&self) -> u64 {
-        self.table.evictions()
+        self.table.lock().evictions()
     }
 }
 

@@ -14,8 +14,7 @@ use super::ticket::{AdaptivePermit, ConcurrencyTicket, HeldPermit};
 use super::upgrade::{SharedPermit, upgrade_permit};
 use crate::error::{ConfigError, require};
 use crate::gate::blocking::Reserve;
-use crate::gate::common::Common;
-use crate::gate::gate::{Arrival, Entry, EntryOf, Environment, Gate};
+use crate::gate::gate::{Arrival, Entry, Environment, Gate};
 use crate::gate::permit::Permit;
 use crate::key::key::Key;
 use crate::key::plans::{ChosenPlan, PlanChooser, Plans, find_plan};
@@ -199,16 +198,6 @@ impl<R: Send + 'static> ConcurrencyGate<R> {
         })
     }
 
-    #[inline(always)]
-    fn claim(&self, head: &R, common: &Common<R>) -> Result<Claim, Rejection> {
-        let weight = self.readers.weight.as_ref().map_or(1, |weight| weight(head));
-        let claim = Claim { priority: common.priority(head), weight, ..Claim::default() };
-        match &self.readers.per_key {
-            Some(per_key) => self.with_key(claim, per_key, head),
-            None => Ok(claim),
-        }
-    }
-
     fn with_key(
         &self,
         claim: Claim,
@@ -234,17 +223,45 @@ impl<R: Send + 'static> ConcurrencyGate<R> {
     }
 
     #[inline(always)]
-    fn decide(&self, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
-        let claim = match self.claim(head, arrival.common) {
-            Ok(claim) => claim,
-            Err(rejection) => return rejection.into(),
-        };
-        if let Some(adaptation) = &self.limiter.adaptation {
-            return self.decide_adaptive(adaptation, claim, head, arrival);
+    fn decide(
+        &self,
+        head: &mut R,
+        arrival: Arrival<'_, R>,
+        ticket: &mut Option<ConcurrencyTicket>,
+    ) -> Entry<ConcurrencyWait> {
+        let weight = self.readers.weight.as_ref().map_or(1, |weight| weight(head));
+        let mut claim =
+            Claim { priority: arrival.common.priority(head), weight, ..Claim::default() };
+        if let Some(per_key) = &self.readers.per_key {
+            match self.with_key(claim, per_key, head) {
+                Ok(keyed) => claim = keyed,
+                Err(rejection) => return rejection.into(),
+            }
         }
+        if let Some(adaptation) = &self.limiter.adaptation {
+            return self.decide_adaptive(adaptation, claim, head, arrival, ticket);
+        }
+        // A permit that nothing else has to see is made in its place, which halves the cost.
+        if !self.is_shared
+            && upgrade_permit(head).is_none()
+            && let Some(permit) = self.limiter.pool.take_free(&claim)
+        {
+            return Entry::admit(ticket, self.holding(HeldPermit::Own(permit)));
+        }
+        self.acquire(claim, head, arrival, ticket)
+    }
+
+    #[inline(never)]
+    fn acquire(
+        &self,
+        claim: Claim,
+        head: &mut R,
+        arrival: Arrival<'_, R>,
+        ticket: &mut Option<ConcurrencyTicket>,
+    ) -> Entry<ConcurrencyWait> {
         match self.limiter.pool.acquire(&claim, None) {
             Acquired::Now(permit) if !self.is_shared => {
-                Entry::Admitted(self.admit(head, arrival, &claim, permit, None))
+                Entry::admit(ticket, self.admit(head, arrival, &claim, permit, None))
             }
             acquired => self.defer(Asked { claim, acquired, adaptive: None }, head),
         }
@@ -257,7 +274,8 @@ impl<R: Send + 'static> ConcurrencyGate<R> {
         claim: Claim,
         head: &mut R,
         arrival: Arrival<'_, R>,
-    ) -> EntryOf<Self> {
+        ticket: &mut Option<ConcurrencyTicket>,
+    ) -> Entry<ConcurrencyWait> {
         let pool = &self.limiter.pool;
         let (now, overloaded) = (pool.clock.now(), || {
             Rejection::by(&pool.limits.total, Reason::Overloaded, Some(Span::SECOND)).into()
@@ -290,20 +308,17 @@ impl<R: Send + 'static> ConcurrencyGate<R> {
             .as_ref()
             .map_or_else(|| pool.acquire(&claim, None), |adaptive| adaptive.acquire(&claim, now))
         {
-            Acquired::Now(permit) => Entry::Admitted(self.admit(
-                head,
-                arrival,
-                &claim,
-                permit,
-                adaptive.map(|pool| (pool, now)),
-            )),
+            Acquired::Now(permit) => Entry::admit(
+                ticket,
+                self.admit(head, arrival, &claim, permit, adaptive.map(|pool| (pool, now))),
+            ),
             acquired => self.defer(Asked { claim, acquired, adaptive }, head),
         }
     }
 
     /// Refuses a request or has it wait.
     #[inline(never)]
-    fn defer(&self, asked: Asked, head: &R) -> EntryOf<Self> {
+    fn defer(&self, asked: Asked, head: &R) -> Entry<ConcurrencyWait> {
         match asked.acquired {
             Acquired::Refused(rejection) => self.refuse(head, rejection, asked.adaptive),
             _ => Entry::Waiting(ConcurrencyWait(Some(asked.into()))),
@@ -359,7 +374,7 @@ impl<R: Send + 'static> ConcurrencyGate<R> {
         head: &R,
         rejection: Rejection,
         adaptive: Option<Arc<AdaptivePool>>,
-    ) -> EntryOf<Self> {
+    ) -> Entry<ConcurrencyWait> {
         self.readers.per_key.iter().for_each(|per_key| per_key.key.warn_of_setup(head));
         if let Some(adaptive) =
             adaptive.filter(|_| Arc::ptr_eq(&rejection.limit, &self.limiter.pool.limits.total))
@@ -376,11 +391,16 @@ impl<R: Send + 'static> Gate for ConcurrencyGate<R> {
     type Wait = ConcurrencyWait;
 
     #[inline(always)]
-    fn enter(&self, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
+    fn enter(
+        &self,
+        head: &mut R,
+        arrival: Arrival<'_, R>,
+        ticket: &mut Option<ConcurrencyTicket>,
+    ) -> Entry<ConcurrencyWait> {
         if self.has_async_keys {
             Entry::Waiting(ConcurrencyWait(None))
         } else {
-            self.decide(head, arrival)
+            self.decide(head, arrival, ticket)
         }
     }
 
@@ -389,12 +409,13 @@ impl<R: Send + 'static> Gate for ConcurrencyGate<R> {
         wait: ConcurrencyWait,
         head: &mut R,
         arrival: Arrival<'_, R>,
-    ) -> EntryOf<Self> {
+        ticket: &mut Option<ConcurrencyTicket>,
+    ) -> Entry<ConcurrencyWait> {
         let Some(asked) = wait.0 else {
             for key in self.readers.keys().collect::<Vec<_>>() {
                 key.look_up(head).await;
             }
-            return self.decide(head, arrival);
+            return self.decide(head, arrival, ticket);
         };
         let (Asked { claim, acquired, adaptive }, pool) = (*asked, &self.limiter.pool);
         #[cfg(feature = "redis")]
@@ -410,7 +431,7 @@ impl<R: Send + 'static> Gate for ConcurrencyGate<R> {
                 Ok(in_redis) => {
                     self.ask_shadows(head, arrival, &claim, &mut permit);
                     // In this order, Redis hears of the release before a local waiter asks it.
-                    Entry::Admitted(self.shared_ticket(head, Arc::new((in_redis, permit))))
+                    Entry::admit(ticket, self.shared_ticket(head, Arc::new((in_redis, permit))))
                 }
                 Err(rejection) => {
                     permit.discard();
@@ -418,13 +439,16 @@ impl<R: Send + 'static> Gate for ConcurrencyGate<R> {
                 }
             };
         }
-        Entry::Admitted(self.admit(
-            head,
-            arrival,
-            &claim,
-            permit,
-            adaptive.map(|adaptive| (adaptive, pool.clock.now())),
-        ))
+        Entry::admit(
+            ticket,
+            self.admit(
+                head,
+                arrival,
+                &claim,
+                permit,
+                adaptive.map(|adaptive| (adaptive, pool.clock.now())),
+            ),
+        )
     }
 
     fn bypass(&self, head: &mut R) {

@@ -124,6 +124,13 @@ impl Pool {
         }
     }
 
+    /// Takes a permit that is free now, unless a shadow limit would have to be asked about it.
+    #[inline(always)]
+    pub(super) fn take_free(self: &Arc<Self>, claim: &Claim) -> Option<Permit> {
+        let serial = self.shadow.is_none().then(|| self.counts.take(claim, false).ok())??;
+        Some(self.permit(claim, serial))
+    }
+
     #[inline(always)]
     pub(super) fn try_acquire(self: &Arc<Self>, claim: &Claim) -> Result<Permit, Rejection> {
         match self.acquire(claim, Some(QueueBounds::default())) {
@@ -189,7 +196,7 @@ impl Pool {
 
     /// Asks the limits in shadow mode about an admitted claim. Returns the rejection that they
     /// would have given.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ask_shadows(&self, permit: &mut Permit, claim: &Claim) -> Option<Rejection> {
         let blocker = self.shadow.as_ref()?.take(claim, false).err();
         permit.grant.in_shadow = blocker.is_none();

@@ -52,6 +52,13 @@ impl Ticket for ConcurrencyTicket {
     }
 
     #[inline(always)]
+    fn follows(&self, response: &ResponseHead<'_>) -> bool {
+        !matches!(self.held, HeldPermit::Own(_))
+            || !response.has_ended()
+            || response.refusal().is_some()
+    }
+
+    #[inline(always)]
     fn on_response(self, response: &ResponseHead<'_>) -> BodyGuard {
         if let Some(refused) = response.refusal() {
             self.finish(refused);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::common::Common;
-use super::gate::{Arrival, Entry, EntryOf, Gate};
+use super::gate::{Arrival, Entry, Gate};
 use super::refusal::{Disposition, Refusal, When};
 use super::ticket::Ticket;
 use crate::monitor::monitor::Event;
@@ -18,15 +18,20 @@ pub struct LayerCore<G, R> {
 impl<G: Gate<Head = R>, R: Send + 'static> LayerCore<G, R> {
     /// Asks the gate, unless the request is exempt or shed.
     #[inline(always)]
-    pub(super) fn enter(&self, head: &mut R, is_outbound: bool) -> EntryOf<G> {
+    pub(super) fn enter(
+        &self,
+        head: &mut R,
+        is_outbound: bool,
+        ticket: &mut Option<G::Ticket>,
+    ) -> Entry<G::Wait> {
         let Self { gate, common } = self;
         if common.is_exempt(head) {
             gate.bypass(head);
-            Entry::Exempt
+            Entry::Admitted
         } else if let Some(rejection) = common.shed(head) {
             rejection.into()
         } else {
-            gate.enter(head, Arrival { common, is_outbound })
+            gate.enter(head, Arrival { common, is_outbound }, ticket)
         }
     }
 
@@ -38,11 +43,10 @@ impl<G: Gate<Head = R>, R: Send + 'static> LayerCore<G, R> {
         is_outbound: bool,
     ) -> Result<Option<G::Ticket>, Refusal> {
         let Self { gate, common } = self;
-        let since = common.monitor.clock.now();
+        let (since, mut ticket) = (common.monitor.clock.now(), None);
         let answer = loop {
-            wait = match gate.wait(wait, head, Arrival { common, is_outbound }).await {
-                Entry::Admitted(ticket) => break Ok(Some(ticket)),
-                Entry::Exempt => break Ok(None),
+            wait = match gate.wait(wait, head, Arrival { common, is_outbound }, &mut ticket).await {
+                Entry::Admitted => break Ok(ticket),
                 Entry::Refused(refusal) => break Err(refusal),
                 Entry::Waiting(wait) => wait,
             };

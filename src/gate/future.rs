@@ -55,6 +55,7 @@ pin_project! {
     {
         #[pin]
         state: State<S, L, Req>,
+        ticket: Option<TicketOf<L>>,
     }
 }
 
@@ -66,7 +67,7 @@ pin_project! {
         L: GateLayer,
         L::Transport: Transport<Req, S::Response, S::Error>,
     {
-        Called { #[pin] future: S::Future, ticket: Option<TicketOf<L>> },
+        Called { #[pin] future: S::Future },
         Done { output: Option<Output<S, L, Req>> },
         Diverted { future: Diverted<S::Response, S::Error> },
         Deferred { deferred: Box<Deferred<S, L, Rest<S, L, Req>>> },
@@ -92,11 +93,11 @@ where
 {
     #[inline(always)]
     pub(super) fn called(future: S::Future, ticket: Option<TicketOf<L>>) -> Self {
-        Self { state: State::Called { future, ticket } }
+        Self { state: State::Called { future }, ticket }
     }
 
     fn done(output: Output<S, L, Req>) -> Self {
-        Self { state: State::Done { output: Some(output) } }
+        Self { state: State::Done { output: Some(output) }, ticket: None }
     }
 
     /// Refuses or diverts a request. If it is to be degraded, it is handed back instead.
@@ -113,7 +114,7 @@ where
             (Disposition::Degrade, _) => ControlFlow::Continue(L::Transport::join(head, rest)),
             (Disposition::Divert, Some((fallback, _))) => {
                 let future = fallback.divert(L::Transport::join(head, rest));
-                ControlFlow::Break(Self { state: State::Diverted { future } })
+                ControlFlow::Break(Self { state: State::Diverted { future }, ticket: None })
             }
             _ => {
                 let answers = &core.common.options.answers;
@@ -137,7 +138,7 @@ where
         });
         let deferred =
             Deferred { inner, layer: layer.clone(), gate_wait, passed: None, rest: Some(rest) };
-        Self { state: State::Deferred { deferred: Box::new(deferred) } }
+        Self { state: State::Deferred { deferred: Box::new(deferred) }, ticket: None }
     }
 
     /// Gives the state that follows the wait.
@@ -167,10 +168,10 @@ where
             });
         }
         let readiness = ready!(inner.poll_ready(cx));
-        let ((head, ticket), rest) = passed.take().zip(rest.take()).expect(TAKEN);
+        let ((head, mut ticket), rest) = passed.take().zip(rest.take()).expect(TAKEN);
         Poll::Ready(match readiness {
             Ok(()) => Self::called(inner.call(L::Transport::join(head, rest)), ticket),
-            Err(error) => Self::done(L::Transport::respond(Err(error), ticket)),
+            Err(error) => Self::done(L::Transport::respond(Err(error), &mut ticket)),
         })
     }
 }
@@ -187,20 +188,28 @@ where
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         loop {
-            return Poll::Ready(match self.as_mut().project().state.project() {
-                StateProjection::Called { future, ticket } => {
-                    L::Transport::respond(ready!(future.poll(cx)), ticket.take())
+            let this = self.as_mut().project();
+            match this.state.project() {
+                StateProjection::Called { future } => {
+                    return Poll::Ready(L::Transport::respond(
+                        ready!(future.poll(cx)),
+                        this.ticket,
+                    ));
                 }
-                StateProjection::Done { output } => output.take().expect("polled after completion"),
+                StateProjection::Done { output } => {
+                    return Poll::Ready(output.take().expect("polled after completion"));
+                }
                 StateProjection::Diverted { future } => {
-                    L::Transport::respond(ready!(future.as_mut().poll(cx)), None::<TicketOf<L>>)
+                    return Poll::Ready(L::Transport::respond(
+                        ready!(future.as_mut().poll(cx)),
+                        this.ticket,
+                    ));
                 }
                 StateProjection::Deferred { deferred } => {
                     let next = ready!(Self::poll_deferred(deferred, cx));
                     self.set(next);
-                    continue;
                 }
-            });
+            }
         }
     }
 }

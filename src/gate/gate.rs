@@ -24,7 +24,14 @@ pub trait Gate: Describe + Clone {
     /// What a waiting request holds. Dropping it must give back whatever it has taken.
     type Wait: Send + 'static;
 
-    fn enter(&self, head: &mut Self::Head, arrival: Arrival<'_, Self::Head>) -> EntryOf<Self>;
+    /// A gate that admits the request leaves its ticket in `ticket`, unless it does not apply to
+    /// the request. Tickets are large, and returning one would cost a tenth of an admission.
+    fn enter(
+        &self,
+        head: &mut Self::Head,
+        arrival: Arrival<'_, Self::Head>,
+        ticket: &mut Option<Self::Ticket>,
+    ) -> Entry<Self::Wait>;
 
     /// Waits for what `enter` has asked for. The answer may be to wait for something else.
     fn wait(
@@ -32,7 +39,8 @@ pub trait Gate: Describe + Clone {
         wait: Self::Wait,
         head: &mut Self::Head,
         arrival: Arrival<'_, Self::Head>,
-    ) -> impl Future<Output = EntryOf<Self>> + Send;
+        ticket: &mut Option<Self::Ticket>,
+    ) -> impl Future<Output = Entry<Self::Wait>> + Send;
 
     /// Gives a request that goes on uncounted the extensions that handlers may ask for.
     fn bypass(&self, _head: &mut Self::Head) {}
@@ -61,17 +69,21 @@ impl<R> fmt::Debug for Arrival<'_, R> {
 
 /// A gate's answer to a request.
 #[derive(Debug)]
-pub enum Entry<T, W> {
-    Admitted(T),
-    /// The gate does not apply to the request.
-    Exempt,
+pub enum Entry<W> {
+    Admitted,
     Refused(Refusal),
     Waiting(W),
 }
 
-pub(crate) type EntryOf<G> = Entry<<G as Gate>::Ticket, <G as Gate>::Wait>;
+impl<W> Entry<W> {
+    #[inline(always)]
+    pub(crate) fn admit<T>(place: &mut Option<T>, ticket: T) -> Self {
+        *place = Some(ticket);
+        Self::Admitted
+    }
+}
 
-impl<T, W> From<Rejection> for Entry<T, W> {
+impl<W> From<Rejection> for Entry<W> {
     fn from(rejection: Rejection) -> Self {
         Self::Refused(rejection.into())
     }

@@ -76,15 +76,10 @@ where
     #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let (mut head, rest) = L::Transport::split(request);
-        let core = self.layer.core();
-        let request = match core.enter(&mut head, L::IS_OUTBOUND) {
-            Entry::Admitted(ticket) => {
-                core.count_admission(Some(&ticket));
-                let response = self.inner.call(L::Transport::join(head, rest));
-                return ResponseFuture::called(response, Some(ticket));
-            }
-            Entry::Exempt => {
-                core.count_admission(None);
+        let (core, mut ticket) = (self.layer.core(), None);
+        let request = match core.enter(&mut head, L::IS_OUTBOUND, &mut ticket) {
+            Entry::Admitted => {
+                core.count_admission(ticket.as_ref());
                 L::Transport::join(head, rest)
             }
             Entry::Refused(refusal) => {
@@ -101,7 +96,7 @@ where
                 return ResponseFuture::waiting(self.inner.clone(), &self.layer, wait, head, rest);
             }
         };
-        ResponseFuture::called(self.inner.call(request), None)
+        ResponseFuture::called(self.inner.call(request), ticket)
     }
 }
 

@@ -27,6 +27,11 @@ pub trait Ticket: Send + Sync + Sized + 'static {
         self.finish(outcome_of_error(error));
     }
 
+    /// Whether `on_response` would do more than drop the ticket, which is quicker done in place.
+    fn follows(&self, _response: &ResponseHead<'_>) -> bool {
+        true
+    }
+
     /// A response's head has come. Returns what must last as long as its body.
     fn on_response(self, response: &ResponseHead<'_>) -> BodyGuard;
 }

@@ -45,26 +45,33 @@ pub trait Transport<Req, Res, Err> {
     /// Tells the ticket the inner service's result, and passes that on.
     fn respond(
         result: Result<Res, Err>,
-        ticket: Option<impl Ticket>,
+        ticket: &mut Option<impl Ticket>,
     ) -> Result<Self::Response, Self::Error>;
 }
 
 #[inline(always)]
 fn with_ticket<B: Body>(
     response: Response<B>,
-    ticket: Option<impl Ticket>,
+    ticket: &mut Option<impl Ticket>,
 ) -> Response<ResponseBody<B>> {
-    let guard = match ticket {
-        Some(ticket) => ticket.on_response(&ResponseHead::of(&response)),
-        None => BodyGuard::default(),
+    let head = ResponseHead::of(&response);
+    let Some(following) = ticket.take_if(|ticket| ticket.follows(&head)) else {
+        *ticket = None;
+        return with_guard(response, BodyGuard::default());
     };
+    let guard = following.on_response(&head);
+    with_guard(response, guard)
+}
+
+#[inline(always)]
+fn with_guard<B>(response: Response<B>, guard: BodyGuard) -> Response<ResponseBody<B>> {
     let (head, body) = response.into_parts();
     Response::from_parts(head, ResponseBody::inner(body, guard))
 }
 
-fn failed(error: impl Into<BoxError>, ticket: Option<impl Ticket>) -> BoxError {
+fn failed(error: impl Into<BoxError>, ticket: &mut Option<impl Ticket>) -> BoxError {
     let error = error.into();
-    if let Some(ticket) = ticket {
+    if let Some(ticket) = ticket.take() {
         ticket.fail(&*error);
     }
     error
@@ -109,17 +116,17 @@ impl<ReqBody, B: Body, Err: 'static> Transport<Request<ReqBody>, Response<B>, Er
     #[inline(always)]
     fn respond(
         result: Result<Response<B>, Err>,
-        ticket: Option<impl Ticket>,
+        ticket: &mut Option<impl Ticket>,
     ) -> Result<Self::Response, Err> {
         match result {
             Ok(mut response) => {
-                if let Some(ticket) = &ticket {
+                if let Some(ticket) = ticket {
                     ticket.add_headers(response.headers_mut());
                 }
                 Ok(with_ticket(response, ticket))
             }
             Err(error) => {
-                match (ticket, handlers_rejection(&error)) {
+                match (ticket.take(), handlers_rejection(&error)) {
                     (Some(ticket), Some(rejection)) => ticket.fail(rejection),
                     (Some(ticket), None) => ticket.finish(Outcome::Error),
                     (None, _) => {}
@@ -160,7 +167,7 @@ impl<ReqBody, B: Body, Err: Into<BoxError>> Transport<Request<ReqBody>, Response
 
     fn respond(
         result: Result<Response<B>, Err>,
-        ticket: Option<impl Ticket>,
+        ticket: &mut Option<impl Ticket>,
     ) -> Result<Self::Response, BoxError> {
         match result {
             Ok(response) => Ok(with_ticket(response, ticket)),
@@ -193,10 +200,13 @@ impl<R, Res, Err: Into<BoxError>> Transport<R, Res, Err> for R {
     }
 
     #[inline(always)]
-    fn respond(result: Result<Res, Err>, ticket: Option<impl Ticket>) -> Result<Res, BoxError> {
+    fn respond(
+        result: Result<Res, Err>,
+        ticket: &mut Option<impl Ticket>,
+    ) -> Result<Res, BoxError> {
         match result {
             Ok(response) => {
-                if let Some(ticket) = ticket {
+                if let Some(ticket) = ticket.take() {
                     ticket.finish(Outcome::Ok);
                 }
                 Ok(response)

@@ -168,7 +168,13 @@ impl ItemText {
     #[inline(always)]
     fn parameter(&mut self, name: &[u8; 3], value: u64) {
         self.push(name);
-        self.push(itoa::Buffer::new().format(value.min(MAX_COUNT)).as_bytes());
+        // Writing the digits in place is quicker than formatting and then copying them.
+        let mut rest = value.min(MAX_COUNT);
+        let end = self.len + rest.checked_ilog10().unwrap_or(0) as usize + 1;
+        for digit in self.bytes[self.len..end].iter_mut().rev() {
+            (*digit, rest) = (b'0' + (rest % 10) as u8, rest / 10);
+        }
+        self.len = end;
     }
 
     fn policy(&mut self, quoted_name: &str, quota: &ResolvedQuota) -> &[u8] {
@@ -215,10 +221,12 @@ fn write_ietf<'a>(
 ) {
     let Some(first) = items.next() else { return };
     let mut text = ItemText::default();
-    let (state, policy) = match (items.next(), first.known_policy()) {
-        (None, Some(policy)) => {
-            (header_value(first.state(&mut text, names, now, refusal)), policy.clone())
-        }
+    match (items.next(), first.known_policy()) {
+        (None, Some(policy)) => append(
+            headers,
+            header_value(first.state(&mut text, names, now, refusal)),
+            policy.clone(),
+        ),
         (second, _) => {
             let (mut states, mut policies) = (Vec::with_capacity(256), Vec::with_capacity(256));
             let add = |item: HeaderItem<'_>| {
@@ -231,9 +239,13 @@ fn write_ietf<'a>(
                 });
             };
             [first].into_iter().chain(second).chain(items).for_each(add);
-            (header_value(&states[2..]), header_value(&policies[2..]))
+            append(headers, header_value(&states[2..]), header_value(&policies[2..]))
         }
-    };
+    }
+}
+
+#[inline(always)]
+fn append(headers: &mut HeaderMap, state: HeaderValue, policy: HeaderValue) {
     // These fail only on a map that is full, and then the response goes without.
     let _ = headers.try_append(RATELIMIT, state);
     let _ = headers.try_append(POLICY, policy);

@@ -138,7 +138,10 @@ impl ClientIp {
     #[inline(always)]
     pub fn of(&self, request: &Parts) -> Option<IpAddr> {
         match self.trust {
-            Trust::Nobody => Some(peer(&request.extensions)?.to_canonical()),
+            Trust::Nobody => Some(match peer_socket(&request.extensions)? {
+                SocketAddr::V4(peer) => (*peer.ip()).into(),
+                SocketAddr::V6(peer) => peer.ip().to_canonical(),
+            }),
             _ => Some(self.walk(request)?.0),
         }
     }
@@ -209,20 +212,25 @@ impl ClientIp {
 
 #[inline(always)]
 fn peer(extensions: &Extensions) -> Option<IpAddr> {
+    peer_socket(extensions).map(SocketAddr::ip)
+}
+
+#[inline(always)]
+fn peer_socket(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum")]
     if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
-        return Some(info.ip());
+        return Some(&info.0);
     }
     #[cfg(feature = "tonic")]
     if let Some(info) = extensions.get::<tonic::transport::server::TcpConnectInfo>() {
-        return info.remote_addr.map(|address| address.ip());
+        return info.remote_addr.as_ref();
     }
     #[cfg(feature = "axum")]
     if let Some(mock) = extensions.get::<axum::extract::connect_info::MockConnectInfo<SocketAddr>>()
     {
-        return Some(mock.0.ip());
+        return Some(&mock.0);
     }
-    extensions.get::<SocketAddr>().map(SocketAddr::ip)
+    extensions.get()
 }
 
 /// A peer on a Unix socket stands as localhost.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::cpu::{CpuPressure, CpuSource};
 use super::delay::{DEFAULT_MAX_DELAY, SchedulingDelay};
 use crate::error::{ConfigError, require};
-use crate::gate::gate::{Arrival, Entry, EntryOf, Environment, Gate};
+use crate::gate::gate::{Arrival, Entry, Environment, Gate};
 use crate::limit_info::LimitInfo;
 use crate::monitor::snapshot::{Describe, LimitSnapshot, Snapshot};
 use crate::monitor::timer::RequestTimer;
@@ -80,18 +80,29 @@ impl<R: Send + 'static> Gate for PressureGate<R> {
     type Ticket = RequestTimer<Arc<CpuPressure>>;
     type Wait = Infallible;
 
-    fn enter(&self, head: &mut R, Arrival { common, .. }: Arrival<'_, R>) -> EntryOf<Self> {
+    fn enter(
+        &self,
+        head: &mut R,
+        Arrival { common, .. }: Arrival<'_, R>,
+        ticket: &mut Option<Self::Ticket>,
+    ) -> Entry<Infallible> {
         let (priority, now) = (common.priority(head), common.monitor.clock.now());
         // Both are asked, as each must see every arrival.
         let limit = match (self.delay.sheds(priority, now), self.cpu.sheds(priority, now)) {
             (true, _) => &self.delay_limit,
             (_, true) => &self.cpu_limit,
-            _ => return Entry::Admitted(RequestTimer::start(self.cpu.clone(), now)),
+            _ => return Entry::admit(ticket, RequestTimer::start(self.cpu.clone(), now)),
         };
         Rejection::by(limit, Reason::Overloaded, Some(Span::SECOND)).into()
     }
 
-    async fn wait(&self, never: Infallible, _: &mut R, _: Arrival<'_, R>) -> EntryOf<Self> {
+    async fn wait(
+        &self,
+        never: Infallible,
+        _: &mut R,
+        _: Arrival<'_, R>,
+        _: &mut Option<Self::Ticket>,
+    ) -> Entry<Infallible> {
         match never {}
     }
 }

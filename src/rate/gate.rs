@@ -10,7 +10,7 @@ use super::set::{Step, Waiting, acquire};
 use super::ticket::{Extras, LayerPolicy, RateTicket};
 use crate::gate::blocking::Reserve;
 use crate::gate::common::Common;
-use crate::gate::gate::{Arrival, Entry, EntryOf, Gate};
+use crate::gate::gate::{Arrival, Entry, Gate};
 use crate::gate::refusal::Refusal;
 use crate::http::grpc;
 use crate::http::head::{as_http, as_http_mut};
@@ -55,44 +55,53 @@ impl<R: Send + 'static> RateGate<R> {
     }
 
     #[inline(always)]
-    fn decide(&self, head: &mut R, common: &Common<R>) -> EntryOf<Self> {
-        let (rates, mut charges) = (&self.0.rates, Charges::new());
-        if let Err(rejection) = rates.make_charges(head, common, Defaults::OF_A_LAYER, &mut charges)
-        {
-            return rejection.into();
-        }
-        let (max_wait, now) = (max_wait(head, &charges), rates.clock.now());
-        match rates.set.decide(&mut charges, max_wait, now) {
-            Step::Admitted => Entry::Admitted(self.admit(head, common, charges, now, now)),
-            Step::Refused(rejection) => {
-                Entry::Refused(self.refusal(head, &charges, rejection, now))
-            }
-            Step::Pending => {
-                let waiting = Waiting::new(&rates.set, charges, max_wait, now);
-                Entry::Waiting(RateWait(Stage::Waiting(waiting.into())))
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn admit(
+    fn decide(
         &self,
         head: &mut R,
         common: &Common<R>,
-        mut charges: Charges,
+        ticket: &mut Option<RateTicket<R>>,
+    ) -> Entry<RateWait> {
+        let rates = &self.0.rates;
+        let RateTicket { charges, admitted_at, extras, .. } =
+            ticket.insert(self.ticket(Charges::new(), Timestamp::EPOCH));
+        let entry = if let Err(rejection) =
+            rates.make_charges(head, common, Defaults::OF_A_LAYER, charges)
+        {
+            rejection.into()
+        } else {
+            let (max_wait, now) = (max_wait(head, charges), rates.clock.now());
+            match rates.set.decide(charges, max_wait, now) {
+                Step::Admitted => {
+                    (*admitted_at, *extras) = (now, self.extras(head, common, charges, now, now));
+                    return Entry::Admitted;
+                }
+                Step::Refused(rejection) => {
+                    Entry::Refused(self.refusal(head, charges, rejection, now))
+                }
+                Step::Pending => {
+                    let waiting = Waiting::new(&rates.set, std::mem::take(charges), max_wait, now);
+                    Entry::Waiting(RateWait(Stage::Waiting(waiting.into())))
+                }
+            }
+        };
+        *ticket = None;
+        entry
+    }
+
+    #[inline(always)]
+    fn extras(
+        &self,
+        head: &mut R,
+        common: &Common<R>,
+        charges: &mut [Charge],
         arrived: Timestamp,
         now: Timestamp,
-    ) -> RateTicket<R> {
-        let extras = if self.0.has_extras {
-            self.extras(head, common, &mut charges, arrived, now)
-        } else {
-            None
-        };
-        RateTicket { policy: self.0.clone(), charges, admitted_at: now, extras }
+    ) -> Option<Box<Extras>> {
+        self.0.has_extras.then(|| self.make_extras(head, common, charges, arrived, now))?
     }
 
     #[inline(never)]
-    fn extras(
+    fn make_extras(
         &self,
         head: &mut R,
         common: &Common<R>,
@@ -152,13 +161,9 @@ impl<R: Send + 'static> RateGate<R> {
         refusal
     }
 
-    fn plain_ticket(&self, charges: Charges) -> RateTicket<R> {
-        RateTicket {
-            policy: self.0.clone(),
-            charges,
-            admitted_at: self.0.rates.clock.now(),
-            extras: None,
-        }
+    #[inline(always)]
+    fn ticket(&self, charges: Charges, admitted_at: Timestamp) -> RateTicket<R> {
+        RateTicket { policy: self.0.clone(), charges, admitted_at, extras: None }
     }
 }
 
@@ -176,23 +181,37 @@ impl<R: Send + 'static> Gate for RateGate<R> {
     type Wait = RateWait;
 
     #[inline(always)]
-    fn enter(&self, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
+    fn enter(
+        &self,
+        head: &mut R,
+        arrival: Arrival<'_, R>,
+        ticket: &mut Option<RateTicket<R>>,
+    ) -> Entry<RateWait> {
         if self.0.rates.has_async_keys {
             return Entry::Waiting(RateWait(Stage::LookingUp));
         }
-        self.decide(head, arrival.common)
+        self.decide(head, arrival.common, ticket)
     }
 
-    async fn wait(&self, wait: RateWait, head: &mut R, arrival: Arrival<'_, R>) -> EntryOf<Self> {
+    async fn wait(
+        &self,
+        wait: RateWait,
+        head: &mut R,
+        arrival: Arrival<'_, R>,
+        ticket: &mut Option<RateTicket<R>>,
+    ) -> Entry<RateWait> {
         let Stage::Waiting(waiting) = wait.0 else {
             self.0.rates.look_up(head).await;
-            return self.decide(head, arrival.common);
+            return self.decide(head, arrival.common, ticket);
         };
         let arrived = waiting.arrived;
-        let (charges, result) = waiting.finish().await;
+        let (mut charges, result) = waiting.finish().await;
         let now = self.0.rates.clock.now();
         match result {
-            Ok(()) => Entry::Admitted(self.admit(head, arrival.common, charges, arrived, now)),
+            Ok(()) => {
+                let extras = self.extras(head, arrival.common, &mut charges, arrived, now);
+                Entry::admit(ticket, RateTicket { extras, ..self.ticket(charges, now) })
+            }
             Err(rejection) => Entry::Refused(self.refusal(head, &charges, rejection, now)),
         }
     }
@@ -217,7 +236,7 @@ impl<R: Send + 'static> Reserve for RateGate<R> {
         let rates = Some(&self.0.rates).filter(|rates| !rates.limits[0].state.store.is_shared())?;
         let mut charges = rates.fixed_charges();
         let step = rates.set.decide(&mut charges, MaxWait::NONE, rates.clock.now());
-        matches!(step, Step::Admitted).then(|| self.plain_ticket(charges))
+        matches!(step, Step::Admitted).then(|| self.ticket(charges, rates.clock.now()))
     }
 
     async fn reserve(self) -> RateTicket<R> {
@@ -226,7 +245,7 @@ impl<R: Send + 'static> Reserve for RateGate<R> {
             let forever = MaxWait::Exactly(Span::FOREVER);
             let pause =
                 match acquire(&rates.set, &rates.clock, rates.fixed_charges(), forever).await {
-                    Ok((charges, _)) => return self.plain_ticket(charges),
+                    Ok((charges, _)) => return self.ticket(charges, rates.clock.now()),
                     // The queue is full, the key is banned, or the quota is zero and may yet be raised.
                     Err(rejection) => rejection.retry_after.unwrap_or(Span::SECOND),
                 };

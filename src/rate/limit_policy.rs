@@ -109,17 +109,15 @@ impl<R: 'static> LimitPolicy<R> {
         self.readers.when.iter().all(|applies| applies(request))
     }
 
-    #[inline(always)]
-    pub(super) fn quota(&self, request: &R) -> Result<ResolvedQuota, KeyError> {
-        let quota = match self.chooser.choose(request)? {
-            ChosenPlan::Otherwise => self.state.quota(),
-            ChosenPlan::Named(name) => self.state.plan_quota(name),
-            ChosenPlan::LookedUp(quota) => quota.resolve().map_err(|_| self.bad_lookup.clone())?,
-        };
-        if quota.is_unlimited { Err(KeyError::Skip) } else { Ok(quota) }
+    fn quota_of_plan(&self, request: &R) -> Result<ResolvedQuota, KeyError> {
+        match self.chooser.choose(request)? {
+            ChosenPlan::Otherwise => Ok(self.state.quota()),
+            ChosenPlan::Named(name) => Ok(self.state.plan_quota(name)),
+            ChosenPlan::LookedUp(quota) => quota.resolve().map_err(|_| self.bad_lookup.clone()),
+        }
     }
 
-    /// Puts the limit's own key, cost and floor into `charge`, where it has them.
+    /// Puts the limit's own plan, key, cost and floor into `charge`, where it has them.
     #[inline(always)]
     pub(super) fn fill_in(
         &self,
@@ -127,6 +125,12 @@ impl<R: 'static> LimitPolicy<R> {
         request: &R,
         common: &Common<R>,
     ) -> Result<(), KeyError> {
+        if !self.chooser.is_fixed() {
+            charge.quota = self.quota_of_plan(request)?;
+        }
+        if charge.quota.is_unlimited {
+            return Err(KeyError::Skip);
+        }
         if let Some(key) = &self.readers.key {
             charge.key = key.hash(request, self.state.store.hashing())?;
         }

@@ -146,12 +146,10 @@ impl<R: 'static> RatePolicy<R> {
             if !limit.applies_to(request) {
                 continue;
             }
-            let filled = limit.quota(request).and_then(|quota| {
-                let charge = Charge::new(defaults.key, defaults.cost, quota);
-                charges.push(Charge { limit: position, is_shadow: limit.is_shadow, ..charge });
-                limit.fill_in(&mut charges[made], request, common)
-            });
-            if let Err(error) = filled {
+            let charge = Charge::new(defaults.key, defaults.cost, limit.state.quota());
+            let charge = Charge { limit: position, is_shadow: limit.is_shadow, ..charge };
+            charges.push(charge);
+            if let Err(error) = limit.fill_in(&mut charges[made], request, common) {
                 charges.truncate(made);
                 if let Some(rejection) =
                     error.rejection(&limit.state.info).filter(|_| !limit.is_shadow)

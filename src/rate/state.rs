@@ -4,6 +4,8 @@
 //! limits that they have in common.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use arc_swap::ArcSwap;
 use crossbeam_utils::atomic::AtomicCell;
@@ -31,6 +33,9 @@ pub(crate) struct LimitState {
     pub(super) classifier: Classifier,
     /// The quota of requests that have no named plan. Reading it writes no shared memory.
     quota: AtomicCell<ResolvedQuota>,
+    /// What `quota` was at first, which is quicker to read as long as it has never changed.
+    first_quota: ResolvedQuota,
+    has_changed: AtomicBool,
     plans: ArcSwap<Vec<(KeyHash, ResolvedQuota)>>,
     config: Mutex<Config>,
 }
@@ -48,8 +53,11 @@ impl LimitState {
         settings: &LimitSettings,
         environment: &Environment,
     ) -> Result<Arc<Self>, ConfigError> {
+        let first_quota = settings.resolve()?.otherwise;
         let state = Self {
-            quota: settings.resolve()?.otherwise.into(),
+            quota: first_quota.into(),
+            first_quota,
+            has_changed: AtomicBool::new(false),
             backend: Backend::new(info.clone(), environment)?,
             info,
             store: environment.store.clone(),
@@ -92,7 +100,9 @@ impl LimitState {
         let wanted =
             controller.as_ref().map_or(given, |controller| given.scaled_to(controller.count()));
         if let Ok(quota) = wanted.resolve() {
-            self.move_waiters(&self.quota.swap(quota), &quota);
+            let old = self.quota.swap(quota);
+            self.has_changed.fetch_or(old != quota, Release);
+            self.move_waiters(&old, &quota);
         }
     }
 
@@ -109,7 +119,7 @@ impl LimitState {
 
     #[inline(always)]
     pub(super) fn quota(&self) -> ResolvedQuota {
-        self.quota.load()
+        if self.has_changed.load(Acquire) { self.quota.load() } else { self.first_quota }
     }
 
     /// The quota of the plan with this name, or the usual one if there is no such plan.

@@ -61,25 +61,6 @@ pub(super) struct Extras {
     pub(super) timers: Vec<RequestTimer<Arc<LimitState>>>,
 }
 
-impl<R: 'static> RateTicket<R> {
-    /// Waits for as much of the response as the refunds, the timers and the meter need to see.
-    #[inline(never)]
-    fn follow(mut self, response: &ResponseHead<'_>) -> BodyGuard {
-        let timers = self.extras.iter_mut().flat_map(|extras| extras.timers.drain(..));
-        let timers = timers
-            .map(|timer| timer.on_response(response))
-            .fold(BodyGuard::default(), BodyGuard::and);
-        let is_metered = self.extras.as_ref().is_some_and(|extras| extras.meter.is_some());
-        timers.and(if is_metered && response.refusal().is_none() {
-            BodyGuard::until_end(response, |outcome| self.finish(outcome))
-        } else if self.policy.counts_outcomes || response.refusal().is_some() {
-            BodyGuard::until_outcome(response, |outcome| self.finish(outcome))
-        } else {
-            BodyGuard::default()
-        })
-    }
-}
-
 impl<R: 'static> Ticket for RateTicket<R> {
     #[inline(always)]
     fn add_headers(&self, headers: &mut HeaderMap) {
@@ -108,12 +89,25 @@ impl<R: 'static> Ticket for RateTicket<R> {
     }
 
     #[inline(always)]
-    fn on_response(self, response: &ResponseHead<'_>) -> BodyGuard {
-        if self.extras.is_some() || self.policy.counts_outcomes || response.refusal().is_some() {
-            self.follow(response)
+    fn follows(&self, response: &ResponseHead<'_>) -> bool {
+        self.extras.is_some() || self.policy.counts_outcomes || response.refusal().is_some()
+    }
+
+    /// Waits for as much of the response as the refunds, the timers and the meter need to see.
+    #[inline(never)]
+    fn on_response(mut self, response: &ResponseHead<'_>) -> BodyGuard {
+        let timers = self.extras.iter_mut().flat_map(|extras| extras.timers.drain(..));
+        let timers = timers
+            .map(|timer| timer.on_response(response))
+            .fold(BodyGuard::default(), BodyGuard::and);
+        let is_metered = self.extras.as_ref().is_some_and(|extras| extras.meter.is_some());
+        timers.and(if is_metered && response.refusal().is_none() {
+            BodyGuard::until_end(response, |outcome| self.finish(outcome))
+        } else if self.policy.counts_outcomes || response.refusal().is_some() {
+            BodyGuard::until_outcome(response, |outcome| self.finish(outcome))
         } else {
             BodyGuard::default()
-        }
+        })
     }
 }
 

@@ -12,7 +12,7 @@ use super::compile::favours::Favour;
 use super::stage::{AnyEntry, AnyWait, Tickets};
 use crate::concurrency::upgrade::upgrade_permit;
 use crate::gate::common::Shedder;
-use crate::gate::gate::{Arrival, Entry, EntryOf, Gate};
+use crate::gate::gate::{Arrival, Entry, Gate};
 use crate::gate::refusal::{Disposition, When};
 use crate::gate::ticket::Ticket;
 use crate::key::source::Reader;
@@ -57,11 +57,11 @@ impl Passage {
         rules: &Arc<Compiled>,
         head: &mut Parts,
         arrival: Arrival<'_, Parts>,
-    ) -> EntryOf<RulesGate> {
+        ticket: &mut Option<Tickets>,
+    ) -> Entry<RulesWait> {
         loop {
-            match entry {
-                Entry::Admitted(ticket) => self.tickets.all.push(ticket),
-                Entry::Exempt => {}
+            match entry.0 {
+                Entry::Admitted => self.tickets.all.extend(entry.1),
                 Entry::Waiting(wait) => {
                     return Entry::Waiting(RulesWait { rules: rules.clone(), passage: self, wait });
                 }
@@ -82,7 +82,7 @@ impl Passage {
                     self.tickets.is_degraded = true;
                 }
             }
-            let Some(stage) = self.ahead.next() else { return Entry::Admitted(self.tickets) };
+            let Some(stage) = self.ahead.next() else { return Entry::admit(ticket, self.tickets) };
             self.stage = stage as usize;
             entry = rules.stages[self.stage].gate.enter_boxed(head, arrival);
         }
@@ -94,12 +94,17 @@ impl Gate for RulesGate {
     type Ticket = Tickets;
     type Wait = RulesWait;
 
-    fn enter(&self, head: &mut Parts, arrival: Arrival<'_, Parts>) -> EntryOf<Self> {
+    fn enter(
+        &self,
+        head: &mut Parts,
+        arrival: Arrival<'_, Parts>,
+        ticket: &mut Option<Tickets>,
+    ) -> Entry<RulesWait> {
         let (RulesState { priority, shedder, .. }, rules) = (&*self.0, self.0.current.load());
         let priority = match rules.favours.find(head) {
             Some(Favour::Exempt) => {
                 rules.bypass(head);
-                return Entry::Exempt;
+                return Entry::Admitted;
             }
             Some(Favour::Priority(priority)) => Some(priority),
             None => priority.as_ref().map(|priority| priority(head)),
@@ -117,10 +122,11 @@ impl Gate for RulesGate {
         upgrade_permit(head);
         let ahead = rules.routes.find(&head.method, head.uri.path()).into_iter();
         Passage { ahead, stage: 0, tickets: Tickets::default() }.advance(
-            Entry::Exempt,
+            (Entry::Admitted, None),
             &rules,
             head,
             arrival,
+            ticket,
         )
     }
 
@@ -129,10 +135,11 @@ impl Gate for RulesGate {
         wait: RulesWait,
         head: &mut Parts,
         arrival: Arrival<'_, Parts>,
-    ) -> EntryOf<Self> {
+        ticket: &mut Option<Tickets>,
+    ) -> Entry<RulesWait> {
         let RulesWait { rules, passage, wait } = wait;
         let entry = wait.0(head, arrival).await;
-        passage.advance(entry, &rules, head, arrival)
+        passage.advance(entry, &rules, head, arrival, ticket)
     }
 
     fn bypass(&self, head: &mut Parts) {

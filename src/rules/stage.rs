@@ -8,7 +8,7 @@ use http::HeaderMap;
 use http::request::Parts;
 use smallvec::SmallVec;
 
-use crate::gate::gate::{Arrival, Entry, EntryOf, Gate};
+use crate::gate::gate::{Arrival, Entry, Gate};
 use crate::gate::guard::BodyGuard;
 use crate::gate::refusal::When;
 use crate::gate::ticket::Ticket;
@@ -17,7 +17,8 @@ use crate::http::response::ResponseHead;
 use crate::monitor::snapshot::Describe;
 use crate::outcome::Outcome;
 
-pub(super) type AnyEntry = Entry<Box<dyn AnyTicket>, AnyWait>;
+/// A gate's answer, and its ticket if it gave one.
+pub(super) type AnyEntry = (Entry<AnyWait>, Option<Box<dyn AnyTicket>>);
 
 type Turn<'a> = Pin<Box<dyn Future<Output = AnyEntry> + Send + 'a>>;
 type Resume = dyn for<'a> FnOnce(&'a mut Parts, Arrival<'a, Parts>) -> Turn<'a> + Send;
@@ -46,22 +47,32 @@ pub(super) trait AnyGate: Describe {
 
 impl<G: Gate<Head = Parts>> AnyGate for G {
     fn enter_boxed(&self, head: &mut Parts, arrival: Arrival<'_, Parts>) -> AnyEntry {
-        boxed(self, self.enter(head, arrival))
+        let mut ticket = None;
+        let entry = self.enter(head, arrival, &mut ticket);
+        boxed(self, entry, ticket)
     }
 }
 
-fn boxed<G: Gate<Head = Parts>>(gate: &G, entry: EntryOf<G>) -> AnyEntry {
-    match entry {
-        Entry::Admitted(ticket) => Entry::Admitted(Box::new(ticket)),
-        Entry::Exempt => Entry::Exempt,
+fn boxed<G: Gate<Head = Parts>>(
+    gate: &G,
+    entry: Entry<G::Wait>,
+    ticket: Option<G::Ticket>,
+) -> AnyEntry {
+    let entry = match entry {
+        Entry::Admitted => Entry::Admitted,
         Entry::Refused(refusal) => Entry::Refused(refusal),
         Entry::Waiting(wait) => {
             let gate = gate.clone();
             Entry::Waiting(AnyWait(Box::new(|head, arrival| {
-                Box::pin(async move { boxed(&gate, gate.wait(wait, head, arrival).await) })
+                Box::pin(async move {
+                    let mut ticket = None;
+                    let entry = gate.wait(wait, head, arrival, &mut ticket).await;
+                    boxed(&gate, entry, ticket)
+                })
             })))
         }
-    }
+    };
+    (entry, ticket.map(|ticket| Box::new(ticket) as _))
 }
 
 /// [`Ticket`] without its type.

@@ -26,19 +26,26 @@ impl<T> Mutex<T> {
     }
 }
 
-/// Wakers that fire when this is dropped. Declare it before a lock's guard, so that they
-/// fire after the unlock.
+/// Wakers that are dealt with when this is dropped. Declare it before a lock's guard, so that
+/// their code runs after the unlock.
 #[derive(Default)]
-pub(crate) struct Wakeups(SmallVec<[Waker; 2]>);
+pub(crate) struct Wakeups {
+    to_wake: SmallVec<[Waker; 2]>,
+    to_drop: SmallVec<[Waker; 1]>,
+}
 
 impl Wakeups {
     pub(crate) fn take(&mut self, waker: &mut Option<Waker>) {
-        self.0.extend(waker.take());
+        self.to_wake.extend(waker.take());
+    }
+
+    pub(crate) fn discard(&mut self, waker: &mut Option<Waker>) {
+        self.to_drop.extend(waker.take());
     }
 }
 
 impl Drop for Wakeups {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(Waker::wake);
+        self.to_wake.drain(..).for_each(Waker::wake);
     }
 }

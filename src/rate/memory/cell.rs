@@ -182,16 +182,16 @@ impl Cell {
         result
     }
 
-    /// What the cell would become, if only its counter has a say and `cost` fits under `wanted`.
+    /// What the cell's bits would become, if only its counter has a say and `cost` fits under `wanted`.
     /// This is the usual case, and it saves unpacking a whole [`KeyState`].
     #[inline(always)]
     pub(super) fn if_charged(
         &self,
         rates: &Rates,
-        wanted: &Rate,
+        wanted: Rate,
         now: Timestamp,
         cost: u64,
-    ) -> Option<(Self, QuotaStatus)> {
+    ) -> Option<(Bits, QuotaStatus)> {
         #[inline(always)]
         fn charged<C: Count>(
             mut counter: C,
@@ -208,19 +208,27 @@ impl Cell {
         }
 
         let Self::Plain { rate, bits } = *self else { return None };
-        let (number, status) = match wanted.shape {
-            _ if rates.get(rate) != wanted => return None,
+        let rate = Some(rates.get(rate)).filter(|rate| **rate == wanted)?;
+        let (number, status) = match rate.shape {
             Shape::Bucket => {
                 let (bucket, status) =
-                    charged(Bucket { full_at_tick: bits.get() }, wanted, now, cost)?;
+                    charged(Bucket { full_at_tick: bits.get() }, rate, now, cost)?;
                 (bucket.full_at_tick, status)
             }
             Shape::Window(_) => {
-                let (window, status) = charged(unpack_window(bits.get()), wanted, now, cost)?;
+                let (window, status) = charged(unpack_window(bits.get()), rate, now, cost)?;
                 (pack_window(window), status)
             }
             Shape::Log { .. } => return None,
         };
-        Some((Self::Plain { rate, bits: Bits::new(number)? }, status))
+        Some((Bits::new(number)?, status))
+    }
+
+    /// Takes on the bits that [`Cell::if_charged`] gave.
+    #[inline(always)]
+    pub(super) fn set_bits(&mut self, charged: Bits) {
+        if let Self::Plain { bits, .. } = self {
+            *bits = charged;
+        }
     }
 }

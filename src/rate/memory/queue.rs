@@ -70,6 +70,7 @@ impl WaitQueue {
                 self.wake_first(wakeups);
             }
         }
+        wakeups.discard(&mut self.waiters[id].waker);
         self.waiters.remove(id)
     }
 
@@ -86,8 +87,8 @@ impl WaitQueue {
         self.waiters[id].served.is_some()
     }
 
-    pub(super) fn set_waker(&mut self, id: NodeId, waker: &Waker) {
-        self.waiters[id].waker = Some(waker.clone());
+    pub(super) fn swap_waker(&mut self, id: NodeId, waker: &mut Option<Waker>) {
+        std::mem::swap(&mut self.waiters[id].waker, waker);
     }
 
     /// Has the first waiter look at its turn again.

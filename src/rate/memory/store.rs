@@ -95,17 +95,18 @@ impl MemoryStore {
             choose(charge.verdict);
             return;
         };
-        match cell.if_charged(rates, &charge.quota.rate, now, charge.cost) {
+        match cell.if_charged(rates, charge.quota.rate, now, charge.cost) {
             Some((charged, status)) if status.remaining >= charge.floor => {
                 charge.verdict = Verdict::Fits;
                 if choose(Verdict::Fits) == Action::Pay {
-                    (*cell, charge.status, charge.payment) =
-                        (charged, status, Payment::Paid(Receipt::Memory));
+                    cell.set_bits(charged);
+                    (charge.status, charge.payment) = (status, Payment::Paid(Receipt::Memory));
                 } else {
                     charge.status = cell.read(rates, |state| state.status(now));
                 }
             }
-            _ => self.attempt_unpacked(cell, rates, charge, max_wait, now, choose),
+            // It gets a copy, so that the caller's charge can stay in registers.
+            _ => *charge = self.attempt_unpacked(cell, rates, *charge, max_wait, now, choose),
         }
     }
 
@@ -114,15 +115,15 @@ impl MemoryStore {
         &self,
         cell: &mut Cell,
         rates: &mut Rates,
-        charge: &mut Charge,
+        mut charge: Charge,
         max_wait: MaxWait,
         now: Timestamp,
         choose: impl FnOnce(Verdict) -> Action,
-    ) {
+    ) -> Charge {
         let StoreSettings { ban, max_waiting, .. } = self.settings();
         cell.edit(rates, now, |state| {
             state.switch_to(&charge.quota.rate, now);
-            let verdict = state.verdict(charge, max_wait.under(&charge.quota), ban, now);
+            let verdict = state.verdict(&charge, max_wait.under(&charge.quota), ban, now);
             charge.verdict = self.count_waiter(verdict, max_waiting);
             let action = choose(charge.verdict);
             match (action, charge.verdict) {
@@ -146,6 +147,7 @@ impl MemoryStore {
             }
             charge.status = state.status(now);
         });
+        charge
     }
 
     /// Counts a charge that would wait, or refuses it if `max_waiting` wait already.
@@ -170,7 +172,7 @@ impl MemoryStore {
     ) -> Option<(&'a mut Cell, &'a mut Rates)> {
         match shard.slots.find(key) {
             Some(index) => Some((shard.slots.at(index).touch(), &mut shard.policy)),
-            None => self.insert(shard, key, rate, now),
+            None => self.insert(shard, key, *rate, now),
         }
     }
 
@@ -179,14 +181,14 @@ impl MemoryStore {
         &self,
         shard: &'a mut Shard<Rates>,
         key: KeyHash,
-        rate: &Rate,
+        rate: Rate,
         now: Timestamp,
     ) -> Option<(&'a mut Cell, &'a mut Rates)> {
         if !self.table.make_room(shard) {
             return None;
         }
         let recovers_at = shard.recovers_at(key, now);
-        let cell = Cell::new(state_of_unknown_key(rate, recovers_at), &mut shard.policy, now);
+        let cell = Cell::new(state_of_unknown_key(&rate, recovers_at), &mut shard.policy, now);
         let slot = shard.slots.insert(key, cell);
         // A key that was evicted has been seen before.
         Some((
@@ -318,13 +320,15 @@ impl MemoryStore {
         now: Timestamp,
         waker: &Waker,
     ) -> WaiterStatus {
+        // A waker is the executor's code, so it is cloned and dropped outside the lock.
+        let mut waker = Some(waker.clone());
         let status = self.edit(key, None, now, |state, now, wakeups| {
             let queue = state.queue.as_mut()?;
             queue.serve(id, &mut state.counter, &state.rate, now, wakeups);
             if queue.is_served(id) {
                 return self.remove_waiter(state, id, wakeups)?.served.map(WaiterStatus::Served);
             }
-            queue.set_waker(id, waker);
+            queue.swap_waker(id, &mut waker);
             let turn = queue.first_turn(&state.counter, &state.rate, now)?.at;
             queue.is_first(id).then_some(WaiterStatus::First { turn })
         });

@@ -2,6 +2,7 @@
 
 pub(crate) mod evicted;
 pub(crate) mod eviction;
+pub(crate) mod lock;
 pub(crate) mod shard;
 pub(crate) mod sharded;
 pub(crate) mod slots;

@@ -7,11 +7,11 @@ use std::{fmt, mem};
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::eviction::EvictionPolicy;
+use super::lock::{ShardGuard, ShardLock};
 use super::shard::Shard;
 use super::slots::FLAG_BITS;
 use crate::time::{Span, Timestamp};
 use crate::util::key_hash::KeyHash;
-use crate::util::sync::{Mutex, MutexGuard};
 
 pub(crate) const DEFAULT_MAX_KEYS: usize = 2_000_000;
 
@@ -34,7 +34,7 @@ pub(crate) struct Table<P: EvictionPolicy> {
 
 /// Each lock has a cache line to itself, so that threads on different shards do not slow each other.
 #[repr(align(64))]
-struct Padded<P: EvictionPolicy>(Mutex<Shard<P>>);
+struct Padded<P: EvictionPolicy>(ShardLock<Shard<P>>);
 
 fn shards_for(max_keys: usize) -> usize {
     1 << (max_keys / MIN_KEYS_PER_SHARD).clamp(1, MAX_SHARDS).ilog2()
@@ -43,7 +43,7 @@ fn shards_for(max_keys: usize) -> usize {
 impl<P: EvictionPolicy> Table<P> {
     /// Creates a table of up to `max_keys`. It can be [resized](Self::set_max_keys) below that.
     pub(crate) fn new(max_keys: usize, policy: P) -> Self {
-        let shard = |_| Padded(Mutex::new(Shard::new(policy.clone())));
+        let shard = |_| Padded(ShardLock::new(Shard::new(policy.clone())));
         Self {
             shards: (0..shards_for(max_keys)).map(shard).collect(),
             in_use: shards_for(max_keys).into(),
@@ -60,7 +60,7 @@ impl<P: EvictionPolicy> Table<P> {
     }
 
     #[inline(always)]
-    pub(crate) fn lock(&self, key: KeyHash) -> MutexGuard<'_, Shard<P>> {
+    pub(crate) fn lock(&self, key: KeyHash) -> ShardGuard<'_, Shard<P>> {
         loop {
             let in_use = self.in_use.load(Relaxed);
             let shard = self.shards[shard_index(key, in_use)].0.lock();
@@ -71,7 +71,7 @@ impl<P: EvictionPolicy> Table<P> {
     }
 
     /// Locks each shard in turn.
-    pub(crate) fn shards(&self) -> impl Iterator<Item = MutexGuard<'_, Shard<P>>> {
+    pub(crate) fn shards(&self) -> impl Iterator<Item = ShardGuard<'_, Shard<P>>> {
         self.shards.iter().map(|shard| shard.0.lock())
     }
 
@@ -92,7 +92,7 @@ impl<P: EvictionPolicy> Table<P> {
         }
         let mut shards: Vec<_> = self.shards().collect();
         let now = shards.iter().map(|shard| shard.latest).max().unwrap_or_default();
-        let take = |shard: &mut MutexGuard<'_, Shard<P>>| {
+        let take = |shard: &mut ShardGuard<'_, Shard<P>>| {
             let empty = Shard { latest: now, ..Shard::new(shard.policy.clone()) };
             mem::replace(&mut **shard, empty)
         };
