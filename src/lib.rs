@@ -50,6 +50,8 @@ mod clock;
 mod concurrency;
 mod error;
 mod gate;
+#[cfg(all(doc, not(doctest)))]
+pub mod guide;
 mod http;
 mod key;
 mod limit_info;

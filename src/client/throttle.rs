@@ -127,5 +127,6 @@ impl ThrottleLayerBuilder {
     }
 
     setters!(every_builder<Parts>);
+    setters!(exempt_addresses);
     setters!(degrade);
 }

@@ -104,7 +104,7 @@ macro_rules! setters {
         }
     };
 
-    (http) => {
+    (exempt_addresses) => {
         /// Exempts the clients whose address is in one of `ranges`.
         ///
         /// A request whose client may be hidden behind a proxy, as it has forwarding headers that
@@ -117,6 +117,10 @@ macro_rules! setters {
             self.common.exempt_addresses(client, ranges);
             self
         }
+    };
+
+    (http) => {
+        $crate::gate::setters::setters!(exempt_addresses);
 
         /// Replaces the response to an HTTP request that is over a limit.
         ///

@@ -30,9 +30,9 @@ static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 ///
 /// ```
 /// # use tower_weir::*;
-/// struct LimitState { region: String, id: u64 }
+/// struct Account { region: String, id: u64 }
 ///
-/// impl KeyValue for LimitState {
+/// impl KeyValue for Account {
 ///     fn write(&self, key: &mut KeyWriter) {
 ///         (&self.region, self.id).write(key);
 ///     }

@@ -226,3 +226,7 @@ impl Reservation {
 }
 
 opaque_debug!(Budget<R>, BudgetBuilder<R>);
+
+impl BudgetBuilder<http::request::Parts> {
+    setters!(exempt_addresses);
+}

@@ -36,7 +36,7 @@ impl LimitHandle {
     /// Returns a [`ConfigError`] if the quota cannot work, or is not above an adaptive limit's
     /// floor. The old quota then stays.
     pub fn set_quota(&self, quota: Quota) -> Result<(), ConfigError> {
-        self.0.reconfigure(|settings| {
+        self.0.steer(|settings| {
             settings.quotas.otherwise = quota;
             Ok(())
         })
@@ -51,7 +51,7 @@ impl LimitHandle {
         plan: &(impl KeyValue + ?Sized),
         quota: Quota,
     ) -> Result<(), ConfigError> {
-        self.0.reconfigure(|settings| settings.quotas.named_mut(plan).map(|old| *old = quota))
+        self.0.steer(|settings| settings.quotas.named_mut(plan).map(|old| *old = quota))
     }
 
     /// Says what a request of cost 1 would be told, without charging it. With plans, the answer is

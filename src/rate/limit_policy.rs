@@ -10,7 +10,7 @@ use crate::error::{ConfigError, require};
 use crate::gate::common::Common;
 use crate::gate::gate::Environment;
 use crate::http::quota_headers::HeaderLabel;
-use crate::key::plans::{ChosenPlan, PlanChooser};
+use crate::key::plans::{ChosenPlan, PlanChooser, PlanValues, find_plan};
 use crate::key::source::{KeyError, KeySource};
 use crate::priority::Priority;
 use crate::quota::{MAX_COUNT, Quota, ResolvedQuota};
@@ -20,6 +20,7 @@ pub(super) struct LimitPolicy<R> {
     pub(super) state: Arc<LimitState>,
     /// What `state` is to have once this policy is in force.
     pub(super) settings: LimitSettings,
+    quotas: PlanValues<ResolvedQuota>,
     pub(super) readers: LimitReaders<R>,
     chooser: PlanChooser<R, Quota>,
     /// For each priority, the share of the capacity that its requests must leave.
@@ -95,6 +96,7 @@ impl<R: 'static> LimitPolicy<R> {
             chooser,
             floors: (!kept.is_empty()).then(|| std::array::from_fn(kept_from)),
             label: (!is_hidden && !is_shadow).then(|| HeaderLabel::new(&name, quotas)),
+            quotas: resolved,
             is_shadow,
             is_metered,
             bad_lookup: KeyError::misconfigured(
@@ -109,10 +111,19 @@ impl<R: 'static> LimitPolicy<R> {
         self.readers.when.iter().all(|applies| applies(request))
     }
 
+    #[inline(always)]
+    pub(super) fn usual_quota(&self) -> ResolvedQuota {
+        self.state.quota_or(&self.quotas.otherwise)
+    }
+
     fn quota_of_plan(&self, request: &R) -> Result<ResolvedQuota, KeyError> {
         match self.chooser.choose(request)? {
-            ChosenPlan::Otherwise => Ok(self.state.quota()),
-            ChosenPlan::Named(name) => Ok(self.state.plan_quota(name)),
+            ChosenPlan::Otherwise => Ok(self.usual_quota()),
+            ChosenPlan::Named(name) if self.state.is_steered() => Ok(self.state.plan_quota(name)),
+            ChosenPlan::Named(name) => {
+                let PlanValues { named, otherwise } = &self.quotas;
+                Ok(find_plan(named, name).map_or(*otherwise, |index| named[index].1))
+            }
             ChosenPlan::LookedUp(quota) => quota.resolve().map_err(|_| self.bad_lookup.clone()),
         }
     }

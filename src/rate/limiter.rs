@@ -17,7 +17,7 @@ use crate::error::{ConfigError, or_panic};
 use crate::gate::gate::Environment;
 use crate::key::value::{Hashing, KeyValue};
 use crate::limit_info::LimitInfo;
-use crate::quota::Quota;
+use crate::quota::{Quota, ResolvedQuota};
 use crate::rejection::Rejection;
 use crate::time::Span;
 
@@ -35,6 +35,8 @@ use crate::time::Span;
 /// ```
 #[derive(Clone, Debug)]
 pub struct RateLimiter {
+    /// The one that it was built with.
+    quota: ResolvedQuota,
     state: Arc<LimitState>,
     store: Arc<MemoryStore>,
     set: Arc<dyn LimitSet>,
@@ -74,7 +76,12 @@ impl RateLimiterBuilder {
         let info = LimitInfo::new("default", true);
         let state = LimitState::new(info, &self.settings, &Environment::new(self.clock))?;
         let set = Backend::join([&state.backend].into_iter(), state.clock());
-        Ok(RateLimiter { store: state.backend.in_memory().clone(), state, set })
+        Ok(RateLimiter {
+            quota: state.quota(),
+            store: state.backend.in_memory().clone(),
+            state,
+            set,
+        })
     }
 }
 
@@ -106,7 +113,7 @@ impl RateLimiter {
     pub fn check_n(&self, key: &(impl KeyValue + ?Sized), cost: u64) -> Decision {
         // In this order, the processor works out the hash while it waits for the clock.
         let (key, now) = (Hashing::Secret.hash(key), self.state.clock().now());
-        let mut charge = Charge::new(key, cost, self.state.quota());
+        let mut charge = Charge::new(key, cost, self.state.quota_or(&self.quota));
         if charge.quota.is_unlimited {
             return Decision::UNLIMITED;
         }

@@ -146,7 +146,7 @@ impl<R: 'static> RatePolicy<R> {
             if !limit.applies_to(request) {
                 continue;
             }
-            let charge = Charge::new(defaults.key, defaults.cost, limit.state.quota());
+            let charge = Charge::new(defaults.key, defaults.cost, limit.usual_quota());
             let charge = Charge { limit: position, is_shadow: limit.is_shadow, ..charge };
             charges.push(charge);
             if let Err(error) = limit.fill_in(&mut charges[made], request, common) {

@@ -33,9 +33,8 @@ pub(crate) struct LimitState {
     pub(super) classifier: Classifier,
     /// The quota of requests that have no named plan. Reading it writes no shared memory.
     quota: AtomicCell<ResolvedQuota>,
-    /// What `quota` was at first, which is quicker to read as long as it has never changed.
-    first_quota: ResolvedQuota,
-    has_changed: AtomicBool,
+    /// Whether a handle or a controller has had a say in the quotas.
+    is_steered: AtomicBool,
     plans: ArcSwap<Vec<(KeyHash, ResolvedQuota)>>,
     config: Mutex<Config>,
 }
@@ -53,11 +52,9 @@ impl LimitState {
         settings: &LimitSettings,
         environment: &Environment,
     ) -> Result<Arc<Self>, ConfigError> {
-        let first_quota = settings.resolve()?.otherwise;
         let state = Self {
-            quota: first_quota.into(),
-            first_quota,
-            has_changed: AtomicBool::new(false),
+            quota: settings.resolve()?.otherwise.into(),
+            is_steered: AtomicBool::new(false),
             backend: Backend::new(info.clone(), environment)?,
             info,
             store: environment.store.clone(),
@@ -95,14 +92,29 @@ impl LimitState {
         Ok(())
     }
 
+    /// Does as [`LimitState::reconfigure`], for a handle.
+    pub(super) fn steer(
+        &self,
+        change: impl FnOnce(&mut LimitSettings) -> Result<(), ConfigError>,
+    ) -> Result<(), ConfigError> {
+        self.is_steered.store(true, Release);
+        self.reconfigure(change)
+    }
+
+    /// Until this holds, a caller goes by the quotas that it was built with. That is quicker, and
+    /// while one layer replaces another, neither mixes its own costs with the other's quotas.
+    #[inline(always)]
+    pub(super) fn is_steered(&self) -> bool {
+        self.is_steered.load(Acquire)
+    }
+
     fn put_quota_in_force(&self, Config { settings, controller }: &Config) {
+        self.is_steered.fetch_or(controller.is_some(), Release);
         let given = settings.quotas.otherwise;
         let wanted =
             controller.as_ref().map_or(given, |controller| given.scaled_to(controller.count()));
         if let Ok(quota) = wanted.resolve() {
-            let old = self.quota.swap(quota);
-            self.has_changed.fetch_or(old != quota, Release);
-            self.move_waiters(&old, &quota);
+            self.move_waiters(&self.quota.swap(quota), &quota);
         }
     }
 
@@ -119,7 +131,13 @@ impl LimitState {
 
     #[inline(always)]
     pub(super) fn quota(&self) -> ResolvedQuota {
-        if self.has_changed.load(Acquire) { self.quota.load() } else { self.first_quota }
+        self.quota.load()
+    }
+
+    /// The usual quota for a caller that was built with `own`.
+    #[inline(always)]
+    pub(super) fn quota_or(&self, own: &ResolvedQuota) -> ResolvedQuota {
+        if self.is_steered() { self.quota() } else { *own }
     }
 
     /// The quota of the plan with this name, or the usual one if there is no such plan.

@@ -10,8 +10,9 @@ pub(crate) mod gradient;
 pub(crate) mod latency;
 pub(crate) mod round;
 
-pub use crate::outcome::Signal;
 pub use aimd::Aimd;
 pub use bbr::controller::Bbr;
 pub use controller::{Controller, Sample};
 pub use gradient::Gradient;
+
+pub use crate::outcome::Signal;

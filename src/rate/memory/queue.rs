@@ -120,7 +120,7 @@ impl WaitQueue {
         now: Timestamp,
         wakeups: &mut Wakeups,
     ) {
-        self.waiters[awake].waker = None;
+        wakeups.discard(&mut self.waiters[awake].waker);
         let was_first = self.unserved.front();
         for _ in 0..MAX_SERVED_AT_ONCE {
             let due = self.first_turn(counter, rate, now).filter(|turn| turn.at <= now);

@@ -3,11 +3,11 @@
 //! Unlocking is a plain store. The system's mutex needs a second atomic operation there, which is
 //! a quarter of a whole decision.
 
-#[cfg(test)]
-pub(crate) use crate::util::sync::{Mutex as ShardLock, MutexGuard as ShardGuard};
-
 #[cfg(not(test))]
 pub(crate) use spinning::{ShardGuard, ShardLock};
+
+#[cfg(test)]
+pub(crate) use crate::util::sync::{Mutex as ShardLock, MutexGuard as ShardGuard};
 
 #[cfg(not(test))]
 mod spinning {

@@ -83,11 +83,12 @@ impl<P: EvictionPolicy> Table<P> {
         self.evictions.load(Relaxed)
     }
 
-    /// Changes the cap, and spreads the keys over as many shards as suit it. Keys beyond a lower
-    /// cap are evicted when the next new key comes.
+    /// Changes the cap. A higher one may spread the keys over more shards. Under a lower one the
+    /// shards stay, so that none forgets the keys that it has evicted, and each sheds its excess
+    /// when its next new key comes.
     pub(crate) fn set_max_keys(&self, max_keys: usize) {
         let wanted = shards_for(max_keys).min(self.shards.len());
-        if wanted == self.in_use.load(Relaxed) {
+        if wanted <= self.in_use.load(Relaxed) {
             return self.max_keys.store(max_keys, Relaxed);
         }
         let mut shards: Vec<_> = self.shards().collect();
@@ -97,11 +98,12 @@ impl<P: EvictionPolicy> Table<P> {
             mem::replace(&mut **shard, empty)
         };
         let old: Vec<_> = shards.iter_mut().map(take).collect();
-        // With more shards, each inherits the evicted keys of the one that it was split from. With
-        // fewer, only those of the first ones are kept, because merged filters would be full.
         let had = self.in_use.swap(wanted, Relaxed);
         for (index, shard) in shards.iter_mut().enumerate().take(wanted) {
-            shard.evicted.clone_from(&old[index % had].evicted);
+            let parent = &old[index % had];
+            shard.evicted.clone_from(&parent.evicted);
+            // Keys come in the order of their slots, and would pile up in a table that is growing.
+            shard.slots.resize(parent.slots.len() * had / wanted);
         }
         for Shard { slots, policy, .. } in old {
             for mut slot in slots.into_occupied() {
@@ -115,7 +117,7 @@ impl<P: EvictionPolicy> Table<P> {
 
     /// Makes room for one more key. Returns false if the shard is full of pinned keys.
     pub(crate) fn make_room(&self, shard: &mut Shard<P>) -> bool {
-        let max_keys = self.max_keys.load(Relaxed) / self.in_use.load(Relaxed);
+        let max_keys = (self.max_keys.load(Relaxed) / self.in_use.load(Relaxed)).max(1);
         let evicted = shard.make_room(max_keys);
         if evicted > 0 {
             self.evictions.fetch_add(evicted, Relaxed);

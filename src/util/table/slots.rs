@@ -43,7 +43,7 @@ impl<V> Slot<V> {
         self.tag &= !RECENT;
     }
 
-    /// KeyCache that the key was seen again.
+    /// Notes that the key was seen again.
     #[inline]
     pub(crate) fn touch(&mut self) -> &mut V {
         self.tag |= FLAGS;
@@ -181,7 +181,7 @@ impl<V: Default> Slots<V> {
 
     /// Small tables double and stay half empty, for speed. Large ones grow by an eighth and
     /// fill to seven eighths, for memory.
-    fn resize(&mut self, least_room: usize) {
+    pub(super) fn resize(&mut self, least_room: usize) {
         let len = self.len();
         let room = least_room.max(len + (len / 8).max(len.clamp(MIN_GROWTH, 32)));
         let count = room + room / 7 + room.min(128);

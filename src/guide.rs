@@ -1,0 +1,24 @@
+//! The manual. Start with [`rate_limits`] or [`concurrency`].
+
+macro_rules! pages {
+    ($($module:ident: $file:literal,)+) => {$(
+        #[doc = include_str!(concat!(env!("OUT_DIR"), "/", $file))]
+        pub mod $module {}
+    )+};
+}
+
+pages! {
+    algorithms: "algorithms.md",
+    architecture: "architecture.md",
+    client: "client.md",
+    concurrency: "concurrency.md",
+    hosts: "hosts.md",
+    keys: "keys.md",
+    migration: "migration.md",
+    monitoring: "monitoring.md",
+    overload: "overload.md",
+    performance: "performance.md",
+    rate_limits: "rate-limits.md",
+    redis: "redis.md",
+    rules: "rules.md",
+}
