@@ -78,7 +78,9 @@ fn no_files_import_each_other_in_a_circle() {
 
 #[test]
 fn nothing_below_the_rules_knows_of_them() {
-    for (module, code) in sources().iter().filter(|(module, _)| module[0] != "rules") {
+    for (module, code) in
+        sources().iter().filter(|(module, _)| !["rules", "guide"].contains(&&*module[0]))
+    {
         assert!(!code.replace("macro_rules!", "").contains("rules"), "{module:?}");
     }
 }

@@ -83,15 +83,20 @@ impl<P: EvictionPolicy> Table<P> {
         self.evictions.load(Relaxed)
     }
 
-    /// Changes the cap. A higher one may spread the keys over more shards. Under a lower one the
-    /// shards stay, so that none forgets the keys that it has evicted, and each sheds its excess
-    /// when its next new key comes.
+    /// Changes the cap, and spreads the keys over as many shards as suit it. A table in use never
+    /// merges shards, as they would forget the keys that they have evicted. Each then sheds its
+    /// excess when its next new key comes.
     pub(crate) fn set_max_keys(&self, max_keys: usize) {
         let wanted = shards_for(max_keys).min(self.shards.len());
-        if wanted <= self.in_use.load(Relaxed) {
+        if wanted == self.in_use.load(Relaxed) {
             return self.max_keys.store(max_keys, Relaxed);
         }
         let mut shards: Vec<_> = self.shards().collect();
+        self.max_keys.store(max_keys, Relaxed);
+        let is_used = shards.iter().any(|shard| shard.slots.len() > 0 || shard.evicted.is_some());
+        if is_used && wanted < self.in_use.load(Relaxed) {
+            return;
+        }
         let now = shards.iter().map(|shard| shard.latest).max().unwrap_or_default();
         let take = |shard: &mut ShardGuard<'_, Shard<P>>| {
             let empty = Shard { latest: now, ..Shard::new(shard.policy.clone()) };
@@ -103,7 +108,9 @@ impl<P: EvictionPolicy> Table<P> {
             let parent = &old[index % had];
             shard.evicted.clone_from(&parent.evicted);
             // Keys come in the order of their slots, and would pile up in a table that is growing.
-            shard.slots.resize(parent.slots.len() * had / wanted);
+            if is_used {
+                shard.slots.resize(parent.slots.len() * had / wanted);
+            }
         }
         for Shard { slots, policy, .. } in old {
             for mut slot in slots.into_occupied() {
@@ -112,7 +119,6 @@ impl<P: EvictionPolicy> Table<P> {
                 shard.slots.insert_slot(slot);
             }
         }
-        self.max_keys.store(max_keys, Relaxed);
     }
 
     /// Makes room for one more key. Returns false if the shard is full of pinned keys.
