@@ -2,113 +2,29 @@
 
 use std::sync::Arc;
 
-use super::adaptive::controller::Controller;
-use super::adaptive_pool::{Adaptation, AdaptivePool, AdaptivePools, MakeController};
+use super::adaptive_pool::{Adaptation, AdaptivePool, AdaptivePools};
 use super::counts::{Claim, KeyLimit};
-use super::limiter::{ConcurrencyLimiter, DEFAULT_NAME};
+use super::gate_settings::{ClaimReaders, ConcurrencySettings, PerKey};
+use super::limiter::ConcurrencyLimiter;
 use super::pool::Acquired;
 #[cfg(feature = "redis")]
 use super::redis::RedisPool;
-use super::settings::{PoolSettings, QueueBounds, Scope, UNLIMITED};
+use super::settings::{QueueBounds, Scope};
 use super::ticket::{AdaptivePermit, ConcurrencyTicket, HeldPermit};
 use super::upgrade::{SharedPermit, upgrade_permit};
-use crate::error::{ConfigError, require};
+use crate::error::ConfigError;
 use crate::gate::blocking::Reserve;
 use crate::gate::gate::{Arrival, Entry, Environment, Gate};
 use crate::gate::permit::Permit;
-use crate::key::key::Key;
-use crate::key::plans::{ChosenPlan, PlanChooser, Plans, find_plan};
-use crate::key::source::{KeySource, Reader};
+use crate::key::plans::{ChosenPlan, find_plan};
+use crate::key::source::KeySource;
 use crate::key::value::Hashing;
 use crate::monitor::snapshot::{Describe, Snapshot};
 use crate::pressure::delay::{DEFAULT_MAX_DELAY, SchedulingDelay};
 use crate::reason::Reason;
 use crate::rejection::{Origin, Rejection};
-use crate::store::{Store, StoreFailure};
 use crate::time::{Span, Timestamp};
 use crate::util::key_hash::KeyHash;
-
-/// What a concurrency gate is made from.
-pub(crate) struct ConcurrencySettings<R> {
-    pub(crate) name: String,
-    pub(crate) pool: PoolSettings,
-    pub(crate) readers: ClaimReaders<R>,
-    pub(crate) controller: Option<MakeController>,
-    pub(crate) on_failure: Option<StoreFailure>,
-    pub(crate) releases_at_head: bool,
-    pub(crate) ignores_delay: bool,
-}
-
-/// The parts of a limit that look at each request.
-pub(crate) struct ClaimReaders<R> {
-    per_key: Option<PerKey<R>>,
-    pub(crate) weight: Option<Reader<R, u32>>,
-    /// Each value of this has an adaptive pool of its own.
-    pub(crate) adaptive_by: Option<KeySource<R>>,
-}
-
-struct PerKey<R> {
-    key: KeySource<R>,
-    chooser: PlanChooser<R, u32>,
-    /// Each named plan's index among the pool's limits.
-    plans: Vec<(KeyHash, u32)>,
-}
-
-impl<R: 'static> ConcurrencySettings<R> {
-    pub(crate) fn new(total: Option<u32>) -> Self {
-        Self {
-            name: DEFAULT_NAME.into(),
-            pool: PoolSettings { total, ..PoolSettings::default() },
-            readers: ClaimReaders { per_key: None, weight: None, adaptive_by: None },
-            controller: None,
-            on_failure: None,
-            releases_at_head: false,
-            ignores_delay: false,
-        }
-    }
-
-    pub(crate) fn set_per_key(
-        &mut self,
-        Key(key): Key<R>,
-        limits: Plans<R, u32>,
-    ) -> Result<(), ConfigError> {
-        require(
-            self.readers.per_key.is_none(),
-            "per_key",
-            "per_key is set twice; stack two layers for two keys",
-        )?;
-        key.check()?;
-        let (chooser, limits) = limits.into_parts()?;
-        let plans = limits.named.iter().map(|(name, _)| *name).zip(1..).collect();
-        (self.readers.per_key, self.pool.per_key) =
-            (Some(PerKey { key, chooser, plans }), Some(limits));
-        Ok(())
-    }
-
-    pub(crate) fn set_controller<C: Controller>(
-        &mut self,
-        make: impl Fn() -> C + Send + Sync + 'static,
-    ) {
-        self.controller = Some(Arc::new(move || Box::new(make())));
-        self.pool.total = self.pool.total.or(Some(UNLIMITED));
-    }
-
-    fn check_adaptation(&self, store: &Store) -> Result<(), ConfigError> {
-        let ClaimReaders { per_key, weight, adaptive_by } = &self.readers;
-        adaptive_by.as_ref().map_or(Ok(()), KeySource::check)?;
-        let conflicts = [
-            ("store", store.is_shared()),
-            ("weight", weight.is_some()),
-            ("shadow_total", self.pool.in_shadow.total),
-            ("per_key", adaptive_by.is_some() && per_key.is_some()),
-        ];
-        let message = "an adaptive limit takes no store, weight or shadow_total, and with adaptive_by no \
-            per_key; put those in a second layer";
-        conflicts.into_iter().try_for_each(|(setting, is_set)| {
-            require(self.controller.is_none() || !is_set, setting, message)
-        })
-    }
-}
 
 pub struct ConcurrencyGate<R> {
     pub(crate) limiter: ConcurrencyLimiter,
@@ -141,16 +57,6 @@ struct Asked {
     claim: Claim,
     acquired: Acquired,
     adaptive: Option<Arc<AdaptivePool>>,
-}
-
-impl<R: 'static> ClaimReaders<R> {
-    fn keys(&self) -> impl Iterator<Item = &KeySource<R>> {
-        let per_key = self
-            .per_key
-            .iter()
-            .flat_map(|per_key| [&per_key.key].into_iter().chain(per_key.chooser.key()));
-        per_key.chain(&self.adaptive_by)
-    }
 }
 
 impl<R: Send + 'static> ConcurrencyGate<R> {

@@ -7,7 +7,8 @@ use http::request::Parts;
 
 use super::adaptive::bbr::controller::Bbr;
 use super::adaptive::controller::Controller;
-use super::gate::{ConcurrencyGate, ConcurrencySettings};
+use super::gate::ConcurrencyGate;
+use super::gate_settings::ConcurrencySettings;
 use super::limiter::{ConcurrencyLimiter, per_key_name};
 use crate::error::{ConfigError, or_panic, require};
 use crate::gate::blocking::BlockingLayer;

@@ -5,6 +5,7 @@ pub(crate) mod adaptive_pool;
 pub(crate) mod counts;
 pub(crate) mod fair_queue;
 pub(crate) mod gate;
+pub(crate) mod gate_settings;
 pub(crate) mod layer;
 pub(crate) mod limiter;
 #[cfg(test)]

@@ -9,7 +9,7 @@ use super::site::Site;
 use crate::concurrency::adaptive::aimd::Aimd;
 use crate::concurrency::adaptive::bbr::controller::Bbr;
 use crate::concurrency::adaptive::gradient::Gradient;
-use crate::concurrency::gate::ConcurrencySettings;
+use crate::concurrency::gate_settings::ConcurrencySettings;
 use crate::error::{ConfigError, require};
 use crate::key::plans::Plans;
 use crate::rules::keys::Source;
