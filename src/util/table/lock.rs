@@ -1,7 +1,7 @@
 //! The lock of a shard. It spins, so no user's code may run while it is held.
 //!
 //! Unlocking is a plain store. The system's mutex needs a second atomic operation there, which is
-//! a quarter of a whole decision.
+//! about a tenth of a whole decision.
 
 #[cfg(not(test))]
 pub(crate) use spinning::{ShardGuard, ShardLock};
