@@ -147,7 +147,7 @@ impl<R: Send + 'static> ConcurrencyGate<R> {
         if let Some(adaptation) = &self.limiter.adaptation {
             return self.decide_adaptive(adaptation, claim, head, arrival, ticket);
         }
-        // A permit that nothing else has to see is made in its place, which halves the cost.
+        // A permit that nothing else has to see is made in its place, which saves copying it.
         if !self.is_shared
             && upgrade_permit(head).is_none()
             && let Some(permit) = self.limiter.pool.take_free(&claim)
